@@ -1,0 +1,253 @@
+"""The GPT: ids in, a score for every possible next id out.
+
+    python model.py     # the shapes, the parameters and the cost
+
+Each id becomes a vector. A stack of blocks adds to those vectors: attention fetches from earlier positions, then a
+feed-forward network works on each position alone. The last vector, compared with every id's own, gives the scores.
+This is exactly transformers' Qwen3 (or Llama, without QK-norm), and tests/test_model.py holds it to that.
+
+Shapes: B rows, T positions, C the width, H heads, D the size of a head, V the vocabulary.
+"""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+@dataclass
+class Config:
+    vocab: int = 4096
+    context: int = 128
+    depth: int = 3
+    width: int = 128
+    heads: int = 4
+    kv_heads: int = 0  # 0: as many as `heads`. With fewer, a group of heads shares its keys and values
+    head_size: int = 0  # 0: width / heads
+    ffn_width: int = 0  # 0: about 8/3 of the width
+    rope_base: float = 10_000.0
+    norm_eps: float = 1e-6
+    tied: bool = True  # one table both embeds the ids and scores them
+    qk_norm: bool = True
+    dropout: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not self.head_size and self.width % self.heads:
+            raise ValueError(f"{self.heads} heads do not divide the width {self.width}: change --heads or --width")
+        self.kv_heads = self.kv_heads or self.heads
+        self.head_size = self.head_size or self.width // self.heads
+        self.ffn_width = self.ffn_width or max(1, round(self.width / 12)) * 32
+        if self.heads % self.kv_heads:
+            raise ValueError(f"{self.kv_heads} key-value heads do not divide {self.heads} heads: change --kv-heads")
+        if self.head_size % 2:
+            raise ValueError(f"rotary positions need an even head size, not {self.head_size}: change --heads")
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+class Cache:
+    """One layer's keys and values so far. With them a new token costs one position's work, not the whole text's."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self.k = self.v = torch.empty(0, 0, 0, 0)  # (B, H, room, D)
+
+    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        start, self.length = self.length, self.length + k.size(2)
+        if self.length > self.k.size(2):  # double the room, so that copying stays rare
+            self.k = F.pad(self.k if start else k, (0, 0, 0, self.length))
+            self.v = F.pad(self.v if start else v, (0, 0, 0, self.length))
+        self.k[:, :, start : self.length] = k
+        self.v[:, :, start : self.length] = v
+        return self.k[:, :, : self.length], self.v[:, :, : self.length]
+
+
+class RMSNorm(nn.Module):
+    """Scale each vector to a root mean square of 1, then by a learned gain."""
+
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(size)), eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x.to(self.weight.dtype), self.weight.shape, self.weight, self.eps)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn each pair of channels by an angle that grows with the position, so that q . k depends on distance."""
+    return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, -1), sin)
+
+
+class Attention(nn.Module):
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        self.head_size = D = cfg.head_size
+        self.sizes = (cfg.heads * D, cfg.kv_heads * D, cfg.kv_heads * D)
+        self.qkv = nn.Linear(cfg.width, sum(self.sizes), bias=False)
+        self.out = nn.Linear(cfg.heads * D, cfg.width, bias=False)
+        # QK-norm bounds the attention scores, which lets training take larger steps.
+        self.q_norm = RMSNorm(D, cfg.norm_eps) if cfg.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(D, cfg.norm_eps) if cfg.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor:
+        B, T, _ = x.shape
+        q, k, v = (part.view(B, T, -1, self.head_size) for part in self.qkv(x).split(self.sizes, -1))
+        q, k = _rotate(self.q_norm(q), cos, sin), _rotate(self.k_norm(k), cos, sin)
+        q, k, v = (part.to(v.dtype).transpose(1, 2) for part in (q, k, v))  # (B, H, T, D)
+        if cache is not None:
+            k, v = cache.extend(k, v)
+        return self.out(_attend(q, k, v, mask).transpose(1, 2).reshape(B, T, -1))
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """Each position takes a mean of the values that it may see, weighted by how well their keys match its query."""
+    H, T, D = q.shape[1:]
+    if not (q.is_cpu and q.dtype == torch.bfloat16 and q.requires_grad and T <= 512):
+        causal = mask is None and T > 1
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=k.size(1) != H)
+    # The same, written out. On a CPU in bfloat16 this is the faster one to train with at short contexts.
+    k, v = k.repeat_interleave(H // k.size(1), 1), v.repeat_interleave(H // v.size(1), 1)
+    mask = torch.ones(T, T, dtype=torch.bool).tril() if mask is None else mask
+    scores = (q * D**-0.5) @ k.mT + torch.where(mask, 0.0, -torch.inf).to(q.dtype)  # (B, H, T, T)
+    return scores.softmax(-1) @ v
+
+
+class FeedForward(nn.Module):
+    """SwiGLU: one projection gates another."""
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        self.gate = nn.Linear(cfg.width, cfg.ffn_width, bias=False)
+        self.up = nn.Linear(cfg.width, cfg.ffn_width, bias=False)
+        self.down = nn.Linear(cfg.ffn_width, cfg.width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class Block(nn.Module):
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        self.attn_norm, self.attn = RMSNorm(cfg.width, cfg.norm_eps), Attention(cfg)
+        self.ffn_norm, self.ffn = RMSNorm(cfg.width, cfg.norm_eps), FeedForward(cfg)
+        self.dropout = cfg.dropout
+        # With these at zero a new block passes its input on unchanged, so a deep model starts as a shallow one.
+        nn.init.zeros_(self.attn.out.weight)
+        nn.init.zeros_(self.ffn.down.weight)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor:
+        x = x + F.dropout(self.attn(self.attn_norm(x), cos, sin, mask, cache), self.dropout, self.training)
+        return x + F.dropout(self.ffn(self.ffn_norm(x)), self.dropout, self.training)
+
+
+class GPT(nn.Module):
+    cos: Tensor
+    sin: Tensor
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        self.config = cfg
+        self.embed = nn.Embedding(cfg.vocab, cfg.width)
+        self.blocks = nn.ModuleList(Block(cfg) for _ in range(cfg.depth))
+        self.norm = RMSNorm(cfg.width, cfg.norm_eps)
+        self.unembed = None if cfg.tied else nn.Linear(cfg.width, cfg.vocab, bias=False)
+        nn.init.normal_(self.embed.weight, std=0.02)
+        speeds = 1 / cfg.rope_base ** (torch.arange(0, cfg.head_size, 2) / cfg.head_size)
+        angles = torch.arange(cfg.context)[:, None, None] * speeds  # (context, 1, D / 2)
+        self.register_buffer("cos", torch.cat([angles.cos(), angles.cos()], -1), persistent=False)
+        self.register_buffer("sin", torch.cat([-angles.sin(), angles.sin()], -1), persistent=False)
+
+    def forward(
+        self,
+        x: Tensor,  # (B, T) ids
+        y: Tensor | None = None,  # (B, T) the ids that really came next
+        loss_mask: Tensor | None = None,  # (B, T) 1 where y counts
+        *,
+        segments: Tensor | None = None,  # (B, T) which of a packed row's conversations each id belongs to
+        cache: list[Cache] | None = None,
+        label_smoothing: float = 0.0,
+    ) -> tuple[Any, Any]:
+        """Without y: the logits (B, T, V) and None; with a cache, the last position's only. With y: None and loss."""
+        start = cache[0].length if cache else 0
+        T, end = x.size(1), start + x.size(1)
+        if end > self.config.context:
+            raise ValueError(f"{end} tokens do not fit the model's context of {self.config.context}")
+        mask = None  # a position sees itself and all before it, unless a mask says otherwise
+        if segments is not None or (start and T > 1):
+            mask = torch.ones(T, end, dtype=torch.bool, device=x.device).tril(start)
+            if segments is not None:
+                mask = mask & (segments[:, None, :, None] == segments[:, None, None, :])  # (B, 1, T, T)
+
+        h = F.dropout(self.embed(x.long()), self.config.dropout, self.training)  # (B, T, C)
+        cos, sin = self.cos[start:end], self.sin[start:end]
+        for i, block in enumerate(self.blocks):
+            h = block(h, cos, sin, mask, cache[i] if cache else None)
+        h = self.norm(h[:, -1:] if cache else h)
+
+        table = (self.unembed or self.embed).weight  # (V, C)
+        if y is None:
+            return F.linear(h, table), None
+        return None, next_token_loss(h, table, y, loss_mask, label_smoothing)
+
+    def new_cache(self) -> list[Cache]:
+        return [Cache() for _ in self.blocks]
+
+    def num_params(self) -> int:
+        return sum(p.numel() for p in self.parameters())
+
+    def flops_per_token(self) -> int:
+        """A weight costs a multiply and an add going forward, and twice that going back. Attention costs the rest."""
+        cfg = self.config
+        weights = sum(p.numel() for p in self.blocks.parameters() if p.ndim > 1) + cfg.vocab * cfg.width
+        return 6 * weights + 6 * cfg.depth * cfg.heads * cfg.head_size * cfg.context
+
+
+def next_token_loss(h: Tensor, table: Tensor, y: Tensor, mask: Tensor | None = None, smoothing: float = 0.0) -> Tensor:
+    """The mean of F.cross_entropy(h @ table.T, y) where the mask is 1, without ever holding all the logits."""
+    h, y = h.flatten(0, 1), y.flatten().long()
+    weight = torch.ones_like(y, dtype=torch.float32) if mask is None else (mask.flatten() == 1).float()
+    if mask is not None and h.is_cpu and not torch.compiler.is_compiling():
+        rows = weight.nonzero()[:, 0]  # skip the masked rows; elsewhere, a shape that varies costs more than it saves
+        h, y, weight = h[rows], y[rows], weight[rows]
+    return _ChunkedLoss.apply(h, table, y, weight, smoothing, torch.is_grad_enabled()) / weight.sum().clamp(min=1)
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """The logits are the largest tensor of a step. Make a few rows, use them for the loss and its gradient, forget."""
+
+    @staticmethod
+    def forward(ctx: Any, h: Tensor, table: Tensor, y: Tensor, weight: Tensor, smoothing: float, train: bool) -> Tensor:
+        V, device = len(table), h.device.type
+        chunk = max(256, (2**20 if h.is_cpu else 2**27) // V)
+        loss, d_h, d_table = weight.new_zeros(()), torch.zeros_like(h), torch.zeros_like(table)
+        table = table.to(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else table.dtype)
+        for i in range(0, len(h), chunk):
+            rows, target, w = h[i : i + chunk], y[i : i + chunk, None], weight[i : i + chunk, None]
+            log_p = F.log_softmax(rows @ table.T, -1, dtype=torch.float32)  # (chunk, V)
+            loss -= (1 - smoothing) * (log_p.gather(1, target) * w).sum()
+            if smoothing:
+                loss -= smoothing * (log_p.mean(1, keepdim=True) * w).sum()
+            if train:  # the gradient of the logits is what was predicted minus what was wanted
+                d_logits = log_p.exp_().sub_(smoothing / V) if smoothing else log_p.exp_()
+                d_logits = d_logits.scatter_add_(1, target, torch.full_like(w, smoothing - 1)).to(table.dtype)
+                d_h[i : i + chunk] = (d_logits @ table) * w
+                d_table += d_logits.T @ (rows * w).to(table.dtype)
+        ctx.save_for_backward(d_h, d_table)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+        d_h, d_table = ctx.saved_tensors
+        return d_h * d_loss, d_table * d_loss, None, None, None, None
+
+
+if __name__ == "__main__":
+    model = GPT(Config())
+    for name, p in model.named_parameters():
+        print(f"{name:32} {tuple(p.shape)}")
+    print(f"{model.num_params():,} parameters; training costs {model.flops_per_token():,} operations a token")

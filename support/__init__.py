@@ -1,0 +1,1 @@
+"""Plumbing that a learner may skip: files, flags, checkpoints and devices."""

@@ -1,0 +1,85 @@
+"""What the scripts say: results to standard output, notes to standard error, and mistakes in a line or two."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+# Control characters can move the cursor, retitle the window or reorder a line. Tab and newline are harmless.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|RESOURCE_EXHAUSTED|bad_alloc")
+
+
+def speaks() -> bool:
+    """Of torchrun's processes, only the first one talks."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def show(text: str, end: str = "\n") -> None:
+    """Print a result. A closed pipe ends the script, quietly."""
+    if speaks():
+        print(_CONTROL.sub("", text), end=end, flush=True)
+
+
+def note(text: str) -> None:
+    """Print a note. If nobody is listening any more, the work goes on."""
+    if speaks():
+        try:
+            tqdm.write(_CONTROL.sub("", text), file=sys.stderr)
+        except OSError:
+            _silence(sys.stderr)
+
+
+def progress(**options: Any) -> tqdm[Any]:
+    """A progress bar, drawn only on a terminal."""
+    return tqdm(**options, disable=not (speaks() and sys.stderr.isatty()), leave=False, dynamic_ncols=True)
+
+
+def command(script: str, *arguments: object) -> str:
+    """A command for the user to type next, quoted for their shell."""
+    quote = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    return f"python {script}.py {quote([str(a) for a in arguments])}".strip()
+
+
+def run_script(main: Callable[[], object]) -> None:
+    """Run a script's main(). A user's mistake ends in one message; `python -X dev` shows the traceback instead."""
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # a console that is not UTF-8 shows "?" for what it lacks
+    try:
+        main()
+        sys.stdout.flush()
+    except BrokenPipeError:
+        _silence(sys.stdout)
+    except KeyboardInterrupt:
+        note("\ninterrupted")
+        sys.exit(130)
+    except (ValueError, OSError, MemoryError, RuntimeError) as error:
+        message = explain(error)
+        if message is None or sys.flags.dev_mode:
+            raise
+        note(f"error: {message}")
+        sys.exit(1)
+
+
+def explain(error: BaseException) -> str | None:
+    """What to tell the user about an error, or None if it looks like a bug."""
+    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))):
+        return (
+            "out of memory: when training, pass a smaller --micro-batch (the result stays the same) or a smaller model"
+        )
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error) if isinstance(error, (ValueError, OSError)) else None
+
+
+def _silence(stream: TextIO) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

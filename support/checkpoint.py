@@ -1,0 +1,80 @@
+"""A checkpoint: tensors and plain values in one file, with all that is needed to use the model."""
+
+from __future__ import annotations
+
+import pickle
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from model import GPT, Config
+from support import files
+from tokenizer import Tokenizer
+
+_FORMAT = 1
+
+
+def save(path: Path, model: GPT, tok: Tokenizer, step: int, **more: Any) -> None:
+    weights = {name: tensor.detach().float().cpu() for name, tensor in model.state_dict().items()}
+    if not all(tensor.isfinite().all() for tensor in weights.values()):
+        raise ValueError(
+            f"the weights are not finite at step {step}, and were not saved: start again with a lower --lr"
+        )
+    content = {"format": _FORMAT, "kind": "gpt", "config": model.config.to_dict(), "model": weights, "step": step}
+    with files.replacing(path) as file:
+        try:
+            torch.save(content | {"tokenizer": tok.spec, "chat": False} | more, file)
+        except RuntimeError as error:  # torch hides a full disk behind its failure to close the archive
+            raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+
+
+def read(path: str | Path) -> dict[str, Any]:
+    """A checkpoint's content. `weights_only` means that a stranger's file cannot run code."""
+    if not Path(path).is_file():
+        what = "is a folder: name a ckpt_*.pt inside it" if Path(path).is_dir() else "does not exist: check the path"
+        raise ValueError(f"{path} {what}")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            content = torch.load(path, map_location="cpu", weights_only=True)
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:  # a damaged archive can fail in any of a dozen ways
+        foreign = isinstance(error, pickle.UnpicklingError) and zipfile.is_zipfile(path)
+        why = "it holds more than tensors and plain values" if foreign else "it is cut short, or another kind of file"
+        raise ValueError(f"{path} is not a checkpoint that can be loaded: {why}") from None
+    if isinstance(content, dict) and isinstance(content.get("format"), int) and content["format"] > _FORMAT:
+        raise ValueError(f"{path} has format {content['format']}, from a newer flatgpt: update with `git pull`")
+    if not isinstance(content, dict) or not all(isinstance(content.get(key), dict) for key in ("config", "model")):
+        raise ValueError(f"{path} is not a flatgpt checkpoint: it lacks a config or a model")
+    return content
+
+
+def load(path: str | Path, data: str | Path = "data") -> tuple[GPT, Tokenizer, dict[str, Any]]:
+    """A checkpoint's model, its tokenizer, and the rest of its content."""
+    content = read(path)
+    if "tokenizer" in content:
+        tok = Tokenizer(content["tokenizer"])
+    elif (Path(data) / "tokenizer.json").is_file():
+        tok = Tokenizer.load(Path(data) / "tokenizer.json")
+    else:
+        raise ValueError(f"{path} holds no tokenizer, and {data} has no tokenizer.json: name its folder with --data")
+    try:
+        model = GPT(Config(**content["config"]))
+        model.load_state_dict(content.pop("model"))
+    except (TypeError, RuntimeError) as error:
+        cause = str(error).splitlines()[-1].strip()[:120]
+        raise ValueError(f"{path} is not a checkpoint of this model: {cause}") from None
+    if "tokenizer" not in content and len(tok) != model.config.vocab:
+        raise ValueError(f"{path} has {model.config.vocab} ids and {data}/tokenizer.json has {len(tok)}: check --data")
+    return model, tok, content
+
+
+def resized(model: GPT, **changes: Any) -> GPT:
+    """The same weights under another context or dropout."""
+    new = GPT(Config(**model.config.to_dict() | changes))
+    new.load_state_dict(model.state_dict())
+    return new

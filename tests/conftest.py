@@ -1,0 +1,96 @@
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import sft
+import train
+from model import GPT, Config
+from tokenizer import Tokenizer
+
+ROOT = Path(__file__).parent.parent
+TINY = ["--depth", "1", "--width", "32", "--heads", "2", "--context", "32", "--batch", "4", "--device", "cpu"]
+WORDS = "the a cat dog owl bird sat ran flew on over under mat hill moon café 고양이 語 and then quietly".split()
+
+
+def prose(sentences, seed=0):
+    rng = random.Random(seed)
+    ends = [". ", ". ", ".\n", ".\n\n"]
+    return "".join(" ".join(rng.choices(WORDS, k=rng.randint(3, 9))) + rng.choice(ends) for _ in range(sentences))
+
+
+def chat(*texts):
+    return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
+
+
+def write_chats(path, chats):
+    Path(path).write_text("".join(json.dumps({"messages": c}) + "\n" for c in chats), encoding="utf-8")
+    return str(path)
+
+
+def random_model(seed=0, **config):
+    """A model with no weight left at its initial zero or one, so that every path matters."""
+    torch.manual_seed(seed)
+    model = GPT(Config(**{"vocab": 50, "context": 80, "depth": 2, "width": 32, "heads": 4} | config))
+    for p in model.parameters():
+        torch.nn.init.normal_(p, mean=p.ndim == 1, std=0.2)
+    return model
+
+
+def log(out="runs/base", key="loss"):
+    lines = [json.loads(line) for line in Path(out, "log.jsonl").read_text(encoding="utf-8").splitlines()]
+    return [line for line in lines if key in line]
+
+
+def weights(out="runs/base"):
+    return torch.load(Path(out, "ckpt_final.pt"))["model"]
+
+
+def same_bits(a, b):
+    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+def script(name, *args, **options):
+    command = [sys.executable, str(ROOT / name), *map(str, args)]
+    return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=300, check=False, **options)
+
+
+def pretrain(*flags, text="text.txt"):
+    train.main([*TINY, *(["--text", text] if text else []), *map(str, flags)])
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    """Every test runs in an empty folder, with a small text in it."""
+    monkeypatch.chdir(tmp_path)
+    Path("text.txt").write_text(prose(800), encoding="utf-8")
+    return tmp_path
+
+
+@pytest.fixture(scope="session")
+def tok():
+    return Tokenizer.train([prose(800), "def f(x):\n    return x\n" * 20], 400)
+
+
+TAUGHT = [
+    chat("the cat", "sat on the mat", "and then", "ran over the hill"),
+    chat("the owl", "flew under the moon", "and then", "sat quietly"),
+    chat("a dog", "ran and ran", "고양이", "café 語"),
+    chat("a bird", "flew", "the moon", "over the owl"),
+]
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A folder with data/, runs/base, and a runs/chat that knows TAUGHT by heart."""
+    home = tmp_path_factory.mktemp("trained")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(home)
+        Path("text.txt").write_text(prose(800), encoding="utf-8")
+        pretrain("--steps", 40, "--depth", 2, "--width", 64, "--context", 64)
+        sft.main(["--base", "runs/base/ckpt_final.pt", "--chats", write_chats("chats.jsonl", TAUGHT)])
+    return home

@@ -1,0 +1,131 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from conftest import random_model
+
+import model as gpt
+from model import Config
+
+
+def ids(*shape, vocab=50):
+    return torch.randint(vocab, shape, generator=torch.Generator().manual_seed(1))
+
+
+def reference(model):
+    """transformers' own Qwen3 or Llama, with this model's weights."""
+    import transformers
+
+    cfg = model.config
+    family = "Qwen3" if cfg.qk_norm else "Llama"
+    config = getattr(transformers, family + "Config")(
+        vocab_size=cfg.vocab,
+        hidden_size=cfg.width,
+        intermediate_size=cfg.ffn_width,
+        num_hidden_layers=cfg.depth,
+        num_attention_heads=cfg.heads,
+        num_key_value_heads=cfg.kv_heads,
+        head_dim=cfg.head_size,
+        rms_norm_eps=cfg.norm_eps,
+        rope_parameters={"rope_type": "default", "rope_theta": cfg.rope_base},
+        tie_word_embeddings=cfg.tied,
+    )
+    state = {"embed_tokens": model.embed.weight, "norm": model.norm.weight}
+    for i, block in enumerate(model.blocks):
+        q, k, v = block.attn.qkv.weight.split(block.attn.sizes)
+        attention = {"q_proj": q, "k_proj": k, "v_proj": v, "o_proj": block.attn.out.weight}
+        if cfg.qk_norm:
+            attention |= {"q_norm": block.attn.q_norm.weight, "k_norm": block.attn.k_norm.weight}
+        state |= {f"layers.{i}.self_attn.{name}": weight for name, weight in attention.items()}
+        state |= {f"layers.{i}.mlp.{name}_proj": getattr(block.ffn, name).weight for name in ("gate", "up", "down")}
+        state[f"layers.{i}.input_layernorm"] = block.attn_norm.weight
+        state[f"layers.{i}.post_attention_layernorm"] = block.ffn_norm.weight
+    theirs = getattr(transformers, family + "ForCausalLM")(config)
+    state = {f"model.{name}.weight": weight for name, weight in state.items()}
+    theirs.load_state_dict(state | {"lm_head.weight": (model.unembed or model.embed).weight})
+    return theirs
+
+
+@pytest.mark.parametrize(
+    "config", [{}, {"kv_heads": 2, "head_size": 16, "rope_base": 500.0}, {"qk_norm": False, "tied": False}]
+)
+def test_logits_and_gradients_equal_those_of_transformers(config):
+    model, x = random_model(**config), ids(2, 70)
+    theirs = reference(model)
+    expected = theirs(x, labels=x)
+    torch.testing.assert_close(model(x)[0], expected.logits, atol=1e-4, rtol=1e-4)
+    with torch.no_grad():
+        torch.testing.assert_close(model(x)[0], expected.logits, atol=1e-4, rtol=1e-4)
+    expected.loss.backward()
+    model(x[:, :-1], x[:, 1:])[1].backward()
+    torch.testing.assert_close(model.embed.weight.grad, theirs.model.embed_tokens.weight.grad, atol=1e-5, rtol=1e-3)
+    gain = theirs.model.layers[0].input_layernorm.weight
+    torch.testing.assert_close(model.blocks[0].attn_norm.weight.grad, gain.grad, atol=1e-5, rtol=1e-3)
+
+
+def test_a_position_never_sees_a_later_one():
+    model, x = random_model(), ids(1, 20)
+    changed = x.clone()
+    changed[0, 12] = (x[0, 12] + 1) % 50
+    before, after = model(x)[0], model(changed)[0]
+    assert torch.equal(before[:, :12], after[:, :12])
+    assert not torch.allclose(before[:, 13], after[:, 13], atol=1e-3)
+
+
+@pytest.mark.parametrize("kv_heads", [4, 1])
+@torch.no_grad()
+def test_cached_logits_equal_uncached_ones(kv_heads):
+    model, x = random_model(kv_heads=kv_heads), ids(2, 30)
+    whole, cache, end = model(x)[0], model.new_cache(), 0
+    for size in [3, 1, 1, 1, 1, 6, 1, 15, 1]:
+        end += size
+        logits, _ = model(x[:, end - size : end], cache=cache)
+        torch.testing.assert_close(logits[:, -1], whole[:, end - 1], atol=1e-4, rtol=1e-4)
+
+
+def test_a_packed_conversation_reads_as_if_alone():
+    model, row = random_model(), ids(1, 25)
+    segments = torch.tensor([[1] * 10 + [2] * 15])
+    torch.testing.assert_close(model(row, segments=segments)[0][:, 10:], model(row[:, 10:])[0], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_chunked_loss_and_its_gradients_equal_cross_entropy(smoothing, masked):
+    model, row = random_model(vocab=5000, depth=1), ids(10, 71, vocab=5000)  # 700 rows of logits: several chunks
+    x, y = row[:, :-1], row[:, 1:]
+    mask = ids(10, 70) % 3 > 0 if masked else torch.ones(10, 70, dtype=torch.bool)
+    plain = F.cross_entropy(model(x)[0][mask], y[mask], label_smoothing=smoothing)
+    chunked = model(x, y, mask.int() if masked else None, label_smoothing=smoothing)[1]
+    torch.testing.assert_close(chunked, plain)
+    grads = [torch.autograd.grad(3 * loss, model.parameters()) for loss in (chunked, plain)]
+    torch.testing.assert_close(*grads, atol=1e-5, rtol=1e-3)
+
+
+def test_nothing_to_learn_is_a_loss_of_zero():
+    x = ids(1, 5)
+    loss = random_model()(x, x, torch.zeros_like(x))[1]
+    loss.backward()
+    assert loss == 0
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_bfloat16_autocast_follows_float32(packed):
+    model, x = random_model(kv_heads=2), ids(2, 16)
+    segments = torch.tensor([[1] * 6 + [2] * 10] * 2) if packed else None
+    exact = model(x, x, segments=segments)[1]
+    with torch.autocast("cpu", torch.bfloat16):
+        rough = model(x, x, segments=segments)[1]
+    assert rough.dtype == torch.float32 and abs(rough - exact) < 0.03
+    a, b = (torch.autograd.grad(loss, model.blocks[0].attn.qkv.weight)[0].flatten() for loss in (exact, rough))
+    assert F.cosine_similarity(a, b, dim=0) > 0.99
+
+
+@pytest.mark.parametrize("sizes", [{"heads": 3}, {"kv_heads": 3}, {"width": 12, "heads": 4}])
+def test_sizes_that_do_not_fit_are_refused(sizes):
+    with pytest.raises(ValueError, match="heads"):
+        Config(**sizes)
+
+
+def test_only_the_tables_are_named_embed():
+    names = [name for name, _ in gpt.GPT(Config(tied=False)).named_parameters() if "embed" in name]
+    assert names == ["embed.weight", "unembed.weight"]

@@ -1,0 +1,232 @@
+"""Never lose a run: resuming, signals, kills, full disks and NaN."""
+
+import errno
+import json
+import os
+import pickle
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import ROOT, TAUGHT, TINY, log, pretrain, prose, same_bits, weights, write_chats
+
+import sample
+import sft
+import train
+from support import _run, checkpoint
+
+
+def at_step(monkeypatch, step, act):
+    """Call `act` once, in the middle of that step."""
+    batch_at, todo = train.batch_at, [act]
+
+    def spy(rows, number, *rest):
+        if number == step and todo:
+            todo.pop()()
+        return batch_at(rows, number, *rest)
+
+    monkeypatch.setattr(train, "batch_at", spy)
+
+
+def interrupted(monkeypatch, step, start, number=signal.SIGINT):
+    at_step(monkeypatch, step, lambda: signal.raise_signal(number))
+    with pytest.raises(SystemExit) as stop:
+        start()
+    assert stop.value.code == 128 + number
+
+
+def curve(out):
+    return [{key: value for key, value in line.items() if key != "time"} for line in log(out, "step")]
+
+
+def names(folder):
+    return sorted(path.name for path in Path(folder).iterdir())
+
+
+@pytest.mark.parametrize(
+    ("flags", "number"),
+    [([], signal.SIGINT), (["--optimizer", "adamw"], signal.SIGTERM), (["--optimizer", "sgd"], signal.SIGINT)],
+)
+def test_a_resumed_run_ends_on_the_same_bits(flags, number, monkeypatch, capsys):
+    Path("text.txt").write_text(prose(150), encoding="utf-8")  # an epoch is under ten steps
+    flags = ["--steps", 20, "--dropout", 0.1, *flags]
+    pretrain(*flags, "--out", "whole")
+    interrupted(monkeypatch, 6, lambda: pretrain(*flags, "--out", "my run"), number)
+    assert "python train.py --resume --out 'my run'" in capsys.readouterr().err
+    assert names("my run") == ["ckpt_000007.pt", "log.jsonl"]
+    train.main(["--resume", "--out", "my run", "--device", "cpu"])
+    assert same_bits(weights("whole"), weights("my run")) and curve("whole") == curve("my run")
+
+
+def test_fine_tuning_resumes_without_its_base_but_not_on_other_chats(trained, monkeypatch):
+    Path("base.pt").write_bytes((trained / "runs/base/ckpt_final.pt").read_bytes())
+    flags = ["--base", "base.pt", "--chats", write_chats("c.jsonl", TAUGHT), "--steps", "9", "--dropout", "0.1"]
+    sft.main([*flags, "--out", "whole", "--device", "cpu"])
+    interrupted(monkeypatch, 3, lambda: sft.main([*flags, "--device", "cpu"]))
+    Path("base.pt").unlink()
+    write_chats("c.jsonl", TAUGHT[1:])
+    with pytest.raises(ValueError, match="c.jsonl has changed"):
+        sft.main(["--resume"])
+    with pytest.raises(ValueError, match="not from a run of"):
+        train.main(["--resume", "--out", "runs/chat"])
+    write_chats("c.jsonl", TAUGHT)
+    sft.main(["--resume", "--device", "cpu"])
+    assert same_bits(weights("whole"), weights("runs/chat"))
+
+
+def test_resume_refuses_only_the_flags_that_change_the_updates(monkeypatch):
+    interrupted(monkeypatch, 2, lambda: pretrain("--steps", 6, "--seed", 3))
+    for flags in (["--lr", "0.5"], ["--steps", "7"], ["--seed", "0"], ["--text", "other.txt"]):
+        with pytest.raises(ValueError, match=flags[0]):
+            train.main(["--resume", *flags])
+    pretrain("--steps", 6, "--resume", "--micro-batch", 1, "--keep", 1, "--save-every", 2)
+    assert len(log()) == 6
+    with pytest.raises(SystemExit) as finished:
+        train.main(["--resume"])
+    assert finished.value.code == 0
+
+
+def test_resume_after_the_data_folder_was_used_for_other_text(monkeypatch, capsys):
+    Path("other.txt").write_text(prose(800, seed=9).upper(), encoding="utf-8")
+    pretrain("--steps", 8, "--vocab", 300, "--out", "whole")
+    interrupted(monkeypatch, 3, lambda: pretrain("--steps", 8, "--vocab", 300))
+    greedy = ["--ckpt", "whole/ckpt_final.pt", "--temperature", "0", "--max-tokens", "9"]
+    capsys.readouterr()
+    sample.main(greedy)
+    before = capsys.readouterr().out
+    pretrain("--steps", 1, "--vocab", 300, "--out", "other", text="other.txt")
+    capsys.readouterr()
+    sample.main(greedy)
+    assert capsys.readouterr().out == before
+
+    text = Path("text.txt").read_bytes()
+    Path("text.txt").write_bytes(text.replace(b"cat", b"act"))
+    with pytest.raises(ValueError, match="text.txt has changed"):
+        train.main(["--resume"])
+    Path("text.txt").write_bytes(text)
+    train.main(["--resume", "--device", "cpu"])
+    assert same_bits(weights("whole"), weights())
+
+
+def test_kill_9_at_random_moments():
+    flags = ["--steps", "120", "--save-every", "1", "--keep", "1", "--dropout", "0.1"]
+    pretrain(*flags[:2], *flags[-2:], "--out", "whole")
+    rng, seen = random.Random(0), set()
+    for attempt in range(3):
+        start = ["--resume", "--device", "cpu"] if attempt else [*TINY, "--text", "text.txt", *flags]
+        with subprocess.Popen([sys.executable, ROOT / "train.py", *start], stderr=subprocess.DEVNULL) as process:
+            # A partial file that is new shows a save under way; the first one is step 0's.
+            while process.poll() is None and not set(Path("runs/base").glob(".ckpt_*")) - seen:
+                time.sleep(0.001)
+            while process.poll() is None and not list(Path("runs/base").glob("ckpt_*")):
+                time.sleep(0.001)
+            time.sleep(rng.random() * 0.05 * attempt)
+            process.kill()
+        assert process.returncode == -signal.SIGKILL
+        seen = set(Path("runs/base").glob(".ckpt_*"))
+        assert all(checkpoint.read(path) for path in Path("runs/base").glob("ckpt_*"))
+    with Path("runs/base/log.jsonl").open("a") as file:
+        file.write('{"step": 7, "lo')
+    train.main(["--resume", "--device", "cpu", "--save-every", "50"])
+    assert same_bits(weights("whole"), weights()) and curve("whole") == curve("runs/base")
+    assert names("runs/base") == ["ckpt_000100.pt", "ckpt_final.pt", "log.jsonl"]
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(monkeypatch):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    pretrain("--steps", 9, "--out", "whole")
+    at_step(monkeypatch, 4, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1])))
+    try:
+        with pytest.raises(OSError) as full:
+            pretrain("--steps", 9, "--save-every", 3, "--keep", 1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert full.value.errno == errno.EFBIG and full.value.filename.endswith("ckpt_000006.pt")
+    assert names("runs/base") == ["ckpt_000003.pt", "log.jsonl"]
+    train.main(["--resume", "--device", "cpu"])
+    assert same_bits(weights("whole"), weights()) and curve("whole") == curve("runs/base")
+
+
+def poison_gradient(monkeypatch, step, value):
+    clip, calls = torch.nn.utils.clip_grad_norm_, iter(range(10**6))
+
+    def spy(parameters, *rest, **more):
+        parameters = list(parameters)
+        if next(calls) == step - 1:
+            handle = parameters[0].register_hook(lambda grad: handle.remove() or grad * value)
+        return clip(parameters, *rest, **more)
+
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", spy)
+
+
+def test_a_nan_stops_the_run_and_is_never_saved(monkeypatch):
+    poison_gradient(monkeypatch, 5, float("nan"))
+    with pytest.raises(ValueError, match=r"(?s)not finite at step 5.*lower --lr"):
+        pretrain("--steps", 20, "--save-every", 3, "--keep", 1)
+    assert names("runs/base") == ["ckpt_000003.pt", "log.jsonl"] and len(log()) == 5
+    model, tok, _ = checkpoint.load("runs/base/ckpt_000003.pt")
+    model.norm.weight.data[0] = float("inf")
+    with pytest.raises(ValueError, match="not finite"):
+        checkpoint.save(Path("bad.pt"), model, tok, 0)
+
+
+def test_a_float16_overflow_skips_its_step_and_the_scale_is_saved(monkeypatch):
+    poison_gradient(monkeypatch, 2, float("inf"))
+    interrupted(monkeypatch, 3, lambda: pretrain("--steps", 6, "--dtype", "float16", "--save-every", 1))
+    before, after = (checkpoint.read(f"runs/base/ckpt_00000{step}.pt") for step in (2, 3))
+    assert same_bits(before["model"], after["model"]) and after["scaler"]["scale"] == before["scaler"]["scale"] / 2
+    train.main(["--resume"])
+    assert checkpoint.read("runs/base/ckpt_000005.pt")["scaler"]["scale"] <= after["scaler"]["scale"]
+
+
+def test_a_long_run_saves_by_itself_and_keeps_the_newest(monkeypatch):
+    monkeypatch.setattr(_run, "_SAVE_SECONDS", -1)
+    pretrain("--steps", 6, "--keep", 2)
+    assert names("runs/base") == ["ckpt_000004.pt", "ckpt_000005.pt", "ckpt_final.pt", "log.jsonl"]
+
+
+def test_a_new_run_moves_the_old_one_aside_and_nothing_else():
+    pretrain("--steps", 2)
+    first = weights()
+    for name in ("notes.txt", "ckpt_best.pt"):
+        Path("runs/base", name).write_text("mine")
+    pretrain("--steps", 3)
+    pretrain("--steps", 4)
+    assert names("runs/base") == ["ckpt_best.pt", "ckpt_final.pt", "log.jsonl", "notes.txt", "previous-1", "previous-2"]
+    assert same_bits(first, weights("runs/base/previous-1")) and len(log("runs/base/previous-2")) == 3
+
+
+@pytest.mark.parametrize(
+    "name", ["runs/base/log.jsonl", "runs/base/ckpt_final.pt", "data/train.bin", "data/tokenizer.json"]
+)
+def test_someone_elses_file_under_our_name_is_left_alone(name):
+    Path(name).parent.mkdir(parents=True)
+    Path(name).write_text(json.dumps({"mine": 1}))
+    with pytest.raises(ValueError, match="not written by flatgpt"):
+        pretrain("--steps", 1)
+    assert Path(name).read_text() == '{"mine": 1}'
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
+
+
+def test_checkpoints_that_must_not_load(trained):
+    good = trained / "runs/base/ckpt_final.pt"
+    torch.save({"config": Trap(), "model": {}}, "trap.pt")
+    Path("pickle.pt").write_bytes(pickle.dumps(Trap()))
+    Path("short.pt").write_bytes(good.read_bytes()[:-99])
+    torch.save(torch.load(good) | {"format": 2}, "newer.pt")
+    torch.save(torch.load(good) | {"model": {}}, "hollow.pt")
+    expected = {"trap": "more than tensors", "pickle": "another kind", "short": "cut short", "newer": "newer flatgpt"}
+    for name, says in (expected | {"hollow": "not a checkpoint of this model"}).items():
+        with pytest.raises(ValueError, match=says):
+            checkpoint.load(f"{name}.pt")
+    assert not Path("sprung").exists()

@@ -75,7 +75,10 @@ class RMSNorm(nn.Module):
         self.weight, self.eps = nn.Parameter(torch.ones(size)), eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x.to(self.weight.dtype), self.weight.shape, self.weight, self.eps)
+        x = x.to(self.weight.dtype)
+        if x.is_cpu and x.requires_grad and not torch.compiler.is_compiling():
+            return _CpuRMSNorm.apply(x, self.weight, self.eps)
+        return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -83,12 +86,22 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, -1), sin)
 
 
+class QKV(nn.Linear):
+    """Three projections stacked as [q; k; v], since one large product is faster than three small ones."""
+
+    def __init__(self, width: int, sizes: tuple[int, int, int]) -> None:
+        super().__init__(width, sum(sizes), bias=False)
+        self.sizes = sizes
+
+    def forward(self, x: Tensor) -> Any:
+        return F.linear(x, self.weight).split(self.sizes, -1)
+
+
 class Attention(nn.Module):
     def __init__(self, cfg: Config) -> None:
         super().__init__()
         self.head_size = D = cfg.head_size
-        self.sizes = (cfg.heads * D, cfg.kv_heads * D, cfg.kv_heads * D)
-        self.qkv = nn.Linear(cfg.width, sum(self.sizes), bias=False)
+        self.qkv = QKV(cfg.width, (cfg.heads * D, cfg.kv_heads * D, cfg.kv_heads * D))
         self.out = nn.Linear(cfg.heads * D, cfg.width, bias=False)
         # QK-norm bounds the attention scores, which lets training take larger steps.
         self.q_norm = RMSNorm(D, cfg.norm_eps) if cfg.qk_norm else nn.Identity()
@@ -96,7 +109,7 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor:
         B, T, _ = x.shape
-        q, k, v = (part.view(B, T, -1, self.head_size) for part in self.qkv(x).split(self.sizes, -1))
+        q, k, v = (part.view(B, T, -1, self.head_size) for part in self.qkv(x))
         q, k = _rotate(self.q_norm(q), cos, sin), _rotate(self.k_norm(k), cos, sin)
         q, k, v = (part.to(v.dtype).transpose(1, 2) for part in (q, k, v))  # (B, H, T, D)
         if cache is not None:
@@ -156,7 +169,10 @@ class GPT(nn.Module):
         self.blocks = nn.ModuleList(Block(cfg) for _ in range(cfg.depth))
         self.norm = RMSNorm(cfg.width, cfg.norm_eps)
         self.unembed = None if cfg.tied else nn.Linear(cfg.width, cfg.vocab, bias=False)
-        nn.init.normal_(self.embed.weight, std=0.02)
+        # A table that scores starts small, so that the first guess is an even one.
+        nn.init.normal_(self.embed.weight, std=0.02 if cfg.tied else 0.2)
+        if self.unembed:
+            nn.init.normal_(self.unembed.weight, std=0.002)
         speeds = 1 / cfg.rope_base ** (torch.arange(0, cfg.head_size, 2) / cfg.head_size)
         angles = torch.arange(cfg.context)[:, None, None] * speeds  # (context, 1, D / 2)
         self.register_buffer("cos", torch.cat([angles.cos(), angles.cos()], -1), persistent=False)
@@ -170,6 +186,8 @@ class GPT(nn.Module):
         *,
         segments: Tensor | None = None,  # (B, T) which of a packed row's conversations each id belongs to
         cache: list[Cache] | None = None,
+        shortlist: Tensor | None = None,  # (N,) score these ids only; y is then a place in this list
+        boost: Tensor | None = None,  # (N,) added to their logits: see train.with_shortlist
         label_smoothing: float = 0.0,
     ) -> tuple[Any, Any]:
         """Without y: the logits (B, T, V) and None; with a cache, the last position's only. With y: None and loss."""
@@ -192,7 +210,9 @@ class GPT(nn.Module):
         table = (self.unembed or self.embed).weight  # (V, C)
         if y is None:
             return F.linear(h, table), None
-        return None, next_token_loss(h, table, y, loss_mask, label_smoothing)
+        if shortlist is not None:
+            table = table.index_select(0, shortlist)
+        return None, _loss(h, table, y, loss_mask, boost, label_smoothing)
 
     def new_cache(self) -> list[Cache]:
         return [Cache() for _ in self.blocks]
@@ -200,41 +220,54 @@ class GPT(nn.Module):
     def num_params(self) -> int:
         return sum(p.numel() for p in self.parameters())
 
-    def flops_per_token(self) -> int:
+    def flops_per_token(self, scored: int = 0) -> int:
         """A weight costs a multiply and an add going forward, and twice that going back. Attention costs the rest."""
         cfg = self.config
-        weights = sum(p.numel() for p in self.blocks.parameters() if p.ndim > 1) + cfg.vocab * cfg.width
+        weights = sum(p.numel() for p in self.blocks.parameters() if p.ndim > 1) + (scored or cfg.vocab) * cfg.width
         return 6 * weights + 6 * cfg.depth * cfg.heads * cfg.head_size * cfg.context
 
 
-def next_token_loss(h: Tensor, table: Tensor, y: Tensor, mask: Tensor | None = None, smoothing: float = 0.0) -> Tensor:
-    """The mean of F.cross_entropy(h @ table.T, y) where the mask is 1, without ever holding all the logits."""
+def _loss(h: Tensor, table: Tensor, y: Tensor, mask: Tensor | None, boost: Tensor | None, smoothing: float) -> Tensor:
+    """The mean of F.cross_entropy(h @ table.T + boost, y) where the mask is 1, without holding all the logits."""
     h, y = h.flatten(0, 1), y.flatten().long()
     weight = torch.ones_like(y, dtype=torch.float32) if mask is None else (mask.flatten() == 1).float()
     if mask is not None and h.is_cpu and not torch.compiler.is_compiling():
         rows = weight.nonzero()[:, 0]  # skip the masked rows; elsewhere, a shape that varies costs more than it saves
         h, y, weight = h[rows], y[rows], weight[rows]
-    return _ChunkedLoss.apply(h, table, y, weight, smoothing, torch.is_grad_enabled()) / weight.sum().clamp(min=1)
+    total = _ChunkedLoss.apply(h, table, y, weight, boost, smoothing, torch.is_grad_enabled())
+    return total / weight.sum().clamp(min=1)
 
 
 class _ChunkedLoss(torch.autograd.Function):
     """The logits are the largest tensor of a step. Make a few rows, use them for the loss and its gradient, forget."""
 
     @staticmethod
-    def forward(ctx: Any, h: Tensor, table: Tensor, y: Tensor, weight: Tensor, smoothing: float, train: bool) -> Tensor:
+    def forward(
+        ctx: Any,
+        h: Tensor,
+        table: Tensor,
+        y: Tensor,
+        weight: Tensor,
+        boost: Tensor | None,
+        smoothing: float,
+        train: bool,
+    ) -> Tensor:
         V, device = len(table), h.device.type
-        chunk = max(256, (2**20 if h.is_cpu else 2**27) // V)
+        chunk = max(256, (2**21 if h.is_cpu else 2**27) // V)
         loss, d_h, d_table = weight.new_zeros(()), torch.zeros_like(h), torch.zeros_like(table)
         table = table.to(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else table.dtype)
         for i in range(0, len(h), chunk):
             rows, target, w = h[i : i + chunk], y[i : i + chunk, None], weight[i : i + chunk, None]
-            log_p = F.log_softmax(rows @ table.T, -1, dtype=torch.float32)  # (chunk, V)
-            loss -= (1 - smoothing) * (log_p.gather(1, target) * w).sum()
+            logits = F.linear(rows, table, boost).float()  # (chunk, V), worked on in place from here
+            logits -= logits.amax(1, keepdim=True)
+            wanted = logits.gather(1, target)
             if smoothing:
-                loss -= smoothing * (log_p.mean(1, keepdim=True) * w).sum()
+                wanted = wanted.lerp(logits.mean(1, keepdim=True), smoothing)
+            total = logits.exp_().sum(1, keepdim=True)
+            loss += ((total.log() - wanted) * w).sum()
             if train:  # the gradient of the logits is what was predicted minus what was wanted
-                d_logits = log_p.exp_().sub_(smoothing / V) if smoothing else log_p.exp_()
-                d_logits = d_logits.scatter_add_(1, target, torch.full_like(w, smoothing - 1)).to(table.dtype)
+                p = logits.mul_(1 / total).sub_(smoothing / V) if smoothing else logits.mul_(1 / total)
+                d_logits = p.scatter_add_(1, target, torch.full_like(w, smoothing - 1)).to(table.dtype)
                 d_h[i : i + chunk] = (d_logits @ table) * w
                 d_table += d_logits.T @ (rows * w).to(table.dtype)
         ctx.save_for_backward(d_h, d_table)
@@ -243,7 +276,24 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
         d_h, d_table = ctx.saved_tensors
-        return d_h * d_loss, d_table * d_loss, None, None, None, None
+        return d_h * d_loss, d_table * d_loss, None, None, None, None, None
+
+
+class _CpuRMSNorm(torch.autograd.Function):
+    """F.rms_norm with its gradient worked out by hand. A CPU has no kernel for it, and autograd takes twice as long."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        scale = (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / len(gain) + eps).rsqrt()
+        ctx.save_for_backward(x, gain, scale)
+        return (x * scale).mul_(gain)
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, gain, scale = ctx.saved_tensors
+        both = d_y * x
+        along_x = (both @ gain)[..., None] * scale * scale / len(gain)  # growing x changes nothing: take that part out
+        return (d_y * gain).addcmul_(x, along_x, value=-1).mul_(scale), scale.flatten() @ both.flatten(0, -2), None
 
 
 if __name__ == "__main__":

@@ -17,20 +17,30 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+# Each (a, b, c) brings the range of values that the one before it leaves as near to 1 as a quintic can.
+_STEPS = [
+    (7.177, -19.0899, 13.1574),
+    (4.0199, -3.3545, 0.7254),
+    (3.7159, -2.9993, 0.6414),
+    (2.5413, -1.7924, 0.3953),
+]
+
 
 def orthogonalize(g: Tensor) -> Tensor:
     """Bring the singular values of each matrix in g (..., rows, columns) near to 1, by Newton-Schulz iteration.
 
-    a X + b (X X^T) X + c (X X^T)^2 X keeps U and V, and maps each singular value s to a s + b s^3 + c s^5. This
-    polynomial is steep at 0, to lift small values fast. The price: it never settles on 1, but stays in 0.68 to 1.21.
+    a X + b (X X^T) X + c (X X^T)^2 X keeps U and V, and maps each singular value s to a s + b s^3 + c s^5. Four such
+    steps do not converge, and need not: they take everything from 0.003 up to within about a quarter of 1.
     """
     tall = g.size(-2) > g.size(-1)
     x = (g.mT if tall else g).float()  # wide, so that X X^T is the smaller square
     x = x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-20)  # now no singular value is above 1
     x = x.reshape(-1, *x.shape[-2:]).to(torch.bfloat16 if has_bfloat16(g.device) else torch.float32)
-    a, b, c = 3.4445, -4.7750, 2.0315
-    for _ in range(5):
+    for i, (a, b, c) in enumerate(_STEPS):
         gram = x @ x.mT
+        if i == 0:  # the norm of X X^T is a tighter bound on the largest value, so start from nearer to 1
+            bound = gram.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-20)
+            x, gram = x / bound.sqrt(), gram / bound
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return (x.mT if tall else x).reshape(g.shape).to(g.dtype)
 
@@ -49,7 +59,7 @@ class Muon(torch.optim.Optimizer):
         weight_decay: float = 0.0,
         split: dict[Tensor, Any] | None = None,
     ) -> None:
-        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "adamw": False, "betas": (0.9, 0.99)}
+        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "adamw": False, "betas": (0.7, 0.99)}
         super().__init__(params, defaults)
         if any(p.ndim != 2 for group in self.param_groups if not group["adamw"] for p in group["params"]):
             raise ValueError("Muon takes matrices only: give gains and biases to AdamW")

@@ -31,7 +31,7 @@ from support._console import command, note, run_script
 from support._run import Run
 from support.machine import Machine
 from tokenizer import Chat, Tokenizer
-from train import Batch, Rows, fit
+from train import Batch, Rows, fit, plan_rates
 
 Example = np.ndarray  # (2, length): a conversation's ids, and the mask of those to learn
 
@@ -119,7 +119,7 @@ def _split(conversations: list[Chat], tok: Tokenizer, args: Namespace, base_cont
 def _plan(args: Namespace, rows: int, width: int) -> None:
     """Four passes; but enough steps for a handful of chats to sink in, and fewer passes over a large set."""
     _flags.fill(args, batch=min(rows, max(1, 1024 // args.context)), dropout=0.0, weight_decay=0.0)
-    _flags.fill(args, micro_batch=args.batch, lr=0.005, lr_embed=0.003)
+    plan_rates(args, width, 0.5)
     epoch = rows / args.batch
     steps = args.epochs * epoch if args.epochs else max(60, epoch, min(4 * epoch, 2000))
     _flags.fill(args, steps=math.ceil(steps))

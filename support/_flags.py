@@ -13,6 +13,7 @@ from support import files
 
 # These change where and how a run computes, but not its updates.
 _FREE_ON_RESUME = {"data", "out", "device", "dtype", "compile", "micro_batch", "save_every", "keep", "resume"}
+SHAPE = ("depth", "width", "heads", "kv_heads", "tied", "qk_norm")
 
 
 class Parser(argparse.ArgumentParser):
@@ -74,7 +75,7 @@ def _add_training(parser: Parser, out: str) -> None:
     add("--optimizer", default="muon", choices=["muon", "adamw", "sgd"], help="for the matrices (muon)")
     add("--lr", type=positive, help="the matrices' peak learning rate")
     add("--lr-embed", type=amount, help="the peak learning rate of the embeddings and gains")
-    add("--weight-decay", type=amount, help="each step shrinks the matrices by this times the rate")
+    add("--weight-decay", type=amount, help="each step shrinks the weights by this times the rate")
     add("--dropout", type=fraction)
     add("--label-smoothing", type=fraction, default=0.0, help="in the training loss only (0)")
     add("--seed", type=whole, default=0, help="(0)")
@@ -106,6 +107,9 @@ def pretraining(doc: str | None) -> Parser:
     add("--width", type=count)
     add("--heads", type=count)
     add("--kv-heads", type=count, help="key-value heads (as many as --heads)")
+    add("--tied", action=argparse.BooleanOptionalAction, help="one table to embed and to score ids (no)")
+    add("--qk-norm", action=argparse.BooleanOptionalAction, help="a Qwen3; without it, a Llama (yes)")
+    add("--full-softmax", action="store_true", help="score the whole vocabulary in each step, not a shortlist")
     add("--init", type=files.absolute, metavar="CKPT", help="start from this checkpoint's weights and tokenizer")
     _add_training(parser, "runs/base")
     return parser
@@ -147,6 +151,10 @@ def parse_run(parser: Parser, argv: Sequence[str] | None) -> tuple[argparse.Name
 
     args = parser.parse_args(argv)
     if not args.resume:
+        if getattr(args, "minutes", None) and (args.steps or args.epochs):
+            raise ValueError("--minutes chooses the steps itself: leave out --steps and --epochs")
+        if args.label_smoothing and hasattr(args, "full_softmax"):
+            args.full_softmax = True  # smoothing makes every id a target
         _run.check_folder(Path(args.out))
         return args, None
     path = _run.latest(Path(args.out))
@@ -161,6 +169,14 @@ def parse_run(parser: Parser, argv: Sequence[str] | None) -> tuple[argparse.Name
             began = f"without {flag}" if value is None else f"with {flag} {value}"
             raise ValueError(f"this run began {began}, and --resume cannot change that: leave it out, or start anew")
     return args, path
+
+
+def adopt(args: argparse.Namespace, config: Any) -> None:
+    """With --init, the shape and the tokenizer are the checkpoint's."""
+    for name in (*SHAPE, "tokenizer", "vocab"):
+        if getattr(args, name) not in (None, getattr(config, name, None)):
+            raise ValueError(f"--{name.replace('_', '-')} differs from the checkpoint of --init: leave it out")
+    fill(args, context=config.context, **{name: getattr(config, name) for name in SHAPE})
 
 
 def fill(args: argparse.Namespace, **defaults: Any) -> None:

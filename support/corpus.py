@@ -27,7 +27,7 @@ _HEADER = 128  # bytes of JSON before a token file's ids
 _KINDS = ("bpe", "unigram", "char")
 _READING = ("text", "val_text", "split", "field", "encoding", "limit")
 _HELD_OUT = 0.05  # at most; a large corpus gives 250 kB or a thousandth
-_SAMPLE = 800  # characters that the tokenizer learns from, for each id of the vocabulary, at most
+_SAMPLE = 6_000_000  # characters that the tokenizer learns from, at most
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Corpus:
     about: dict[str, Any]  # corpus.json
 
 
-def prepare(args: Namespace, max_vocab: int, tok: Tokenizer | None = None) -> Corpus:
+def prepare(args: Namespace, tok: Tokenizer | None = None) -> Corpus:
     """The corpus that train.py's flags ask for, built unless the data folder holds it. `tok` overrides the flags."""
     data = Path(args.data)
     there, about = load(data), _about(data)
@@ -54,14 +54,14 @@ def prepare(args: Namespace, max_vocab: int, tok: Tokenizer | None = None) -> Co
     sources = _sources(recipe, data, Path(args.out))
     digests = _digests(sources)
     if there:
-        old, vocab = there.about, recipe["vocab"] or _vocab(there.about["bytes"], max_vocab)
+        old, vocab = there.about, recipe["vocab"] or _vocab(there.about["bytes"])
         same_text = digests == old["sources"] and all(recipe[name] == old["recipe"][name] for name in _READING)
         if same_text and (tok.spec == there.tokenizer.spec if tok else old["learned"] == [recipe["tokenizer"], vocab]):
             return there
         note(f"rebuilding {data}: it was made " + ("with another tokenizer" if same_text else "from other text"))
     elif about:
         note(f"rebuilding {data}: its files are incomplete, or do not belong together")
-    return _build(data, recipe, sources, digests, tok, max_vocab)
+    return _build(data, recipe, sources, digests, tok)
 
 
 def restore(args: Namespace, about: dict[str, Any], tok: Tokenizer) -> Corpus:
@@ -80,7 +80,7 @@ def restore(args: Namespace, about: dict[str, Any], tok: Tokenizer) -> Corpus:
     for path, _, digest in about["sources"]["train"] + about["sources"]["val"]:
         if not Path(path).is_file() or files.digest(Path(path)) != digest:
             raise ValueError(f"{path} has changed or gone since this run began: put it back, or start anew with --init")
-    return _build(data, about["recipe"], sources, about["sources"], tok, 0)
+    return _build(data, about["recipe"], sources, about["sources"], tok)
 
 
 def load(data: Path) -> Corpus | None:
@@ -147,9 +147,9 @@ def _users_tokenizer(name: str, data: Path) -> Tokenizer:
     return tok
 
 
-def _vocab(text_bytes: int, max_vocab: int) -> int:
-    """The power of two nearest to the square root of the text's size: a piece needs many examples to be learned."""
-    return int(min(max_vocab, max(512, 2 ** round(math.log2(text_bytes) / 2))))
+def _vocab(text_bytes: int) -> int:
+    """A power of two near 3 * sqrt(bytes). More pieces make the text shorter, but each needs examples to learn from."""
+    return int(min(32_768, max(512, 2 ** round(math.log2(3 * math.sqrt(text_bytes))))))
 
 
 def _lot(number: int) -> float:
@@ -172,11 +172,9 @@ def _survey(text: Iterator[tuple[int, str]], most: int, hold_out: bool) -> tuple
     return size, document + 1, [passage for _, passage in sample]
 
 
-def _build(
-    data: Path, recipe: dict[str, Any], sources: dict[str, Any], digests: Any, tok: Tokenizer | None, max_vocab: int
-) -> Corpus:
+def _build(data: Path, recipe: dict[str, Any], sources: dict[str, Any], digests: Any, tok: Tokenizer | None) -> Corpus:
     skipped: list[str] = []
-    most = _SAMPLE * min(65_536, max(1024, recipe["vocab"] or max_vocab))
+    most = max(_SAMPLE, 100 * (recipe["vocab"] or 0))
     size, documents, sample = _survey(passages(sources["train"], recipe, skipped), most, not sources["val"])
     for reason, count in Counter(entry.partition(" (")[0] for entry in skipped).items():
         note(f"skipped {count:,}, the first being {next(entry for entry in skipped if entry.startswith(reason))}")
@@ -188,7 +186,7 @@ def _build(
         raise ValueError(f"there is no text in {', '.join(recipe['val_text'])}")
     learned: list[Any] | None = None
     if tok is None:
-        learned = [recipe["tokenizer"], recipe["vocab"] or _vocab(size, max_vocab)]
+        learned = [recipe["tokenizer"], recipe["vocab"] or _vocab(size)]
         tok = Tokenizer.train(sample, learned[1], learned[0])
         if len(tok) != learned[1]:
             note(f"the vocabulary has {len(tok):,} ids, the nearest to {learned[1]:,} that this text allows")

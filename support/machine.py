@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import sys
+from argparse import Namespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from model import GPT
 from muon import has_bfloat16
 from support._console import note
 
@@ -37,6 +39,16 @@ class Machine:
 
     def __str__(self) -> str:
         return f"{self.device} in {str(self.dtype).removeprefix('torch.')}"
+
+    def prepare(self, model: GPT, args: Namespace) -> GPT:
+        """Move a model here to train it, and choose how many rows go through it at a time."""
+        tokens = 2**26 // (model.config.depth * model.config.width)  # about 7 GB of activations in 16 bits
+        tokens = min(4096, tokens // 8) if self.device.type == "cpu" else tokens
+        args.micro_batch = args.micro_batch or min(args.batch, 2 ** max(0, (tokens // args.context).bit_length() - 1))
+        model.to(self.device).train()
+        if args.compile:
+            model.compile(dynamic=False)  # in place: the model keeps its class and the names of its weights
+        return model
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         if self.dtype == torch.float32:

@@ -18,7 +18,7 @@ DOCS = [prose(12, seed).strip() + ', "so"' for seed in range(4)]
 
 
 def prepare(*flags):
-    return corpus.prepare(_flags.pretraining("").parse_args(list(map(str, flags))), 4096)
+    return corpus.prepare(_flags.pretraining("").parse_args(list(map(str, flags))))
 
 
 def documents(*flags):
@@ -151,9 +151,9 @@ def test_memory_stays_flat_on_one_huge_line():
         put("big.txt", prose(30_000).replace("\n", " ") * copies)
         code = (
             "from support import _flags, corpus\n"
-            "corpus.prepare(_flags.pretraining('').parse_args(['--text', 'big.txt']), 1024)\n"
+            "corpus.prepare(_flags.pretraining('').parse_args(['--text', 'big.txt']))\n"
             "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
         )
         return int(subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": str(ROOT)}))
 
-    assert peak(60) < 1.3 * peak(6)
+    assert peak(100) < 1.3 * peak(10)

@@ -31,7 +31,7 @@ def reference(model):
     )
     state = {"embed_tokens": model.embed.weight, "norm": model.norm.weight}
     for i, block in enumerate(model.blocks):
-        q, k, v = block.attn.qkv.weight.split(block.attn.sizes)
+        q, k, v = block.attn.qkv.weight.split(block.attn.qkv.sizes)
         attention = {"q_proj": q, "k_proj": k, "v_proj": v, "o_proj": block.attn.out.weight}
         if cfg.qk_norm:
             attention |= {"q_norm": block.attn.q_norm.weight, "k_norm": block.attn.k_norm.weight}

@@ -1,0 +1,187 @@
+"""How fast flatgpt is on this machine, beside transformers where that is installed.
+
+    python -m bench.speed                                   # a training step, decoding, and a fine-tuning epoch
+    python -m bench.speed --text book.txt --recipe books-1.69   # and the time from raw text to a checkpoint
+
+Rivals take turns, and each figure is a median, because a shared machine's speed drifts from minute to minute.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import sample
+import sft
+import train
+from model import GPT, Config
+from support import _flags, chats, checkpoint, demo
+from support._console import run_script, show
+from support.machine import Machine
+from tokenizer import Tokenizer
+
+_HERE = Path(__file__).parent
+_DEFAULT = Config(vocab=8192, context=192, depth=2, width=128, heads=2, tied=False)  # what ./run.sh trains
+
+
+def _race(rounds: int, machine: Machine, **rivals: Callable[[], object]) -> dict[str, float]:
+    """Each rival's median seconds, after a round to warm up."""
+    times: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(rounds + 1):
+        for name, rival in rivals.items():
+            start = time.perf_counter()
+            rival()
+            torch.zeros(1, device=machine.device).item()  # wait for the device
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+
+
+def _stepper(model: GPT, machine: Machine, rows: int, context: int, compiled: bool = False) -> Callable[[Any], object]:
+    args = _flags.pretraining("").parse_args([])
+    _flags.fill(args, batch=rows, context=context, weight_decay=0.1)
+    args.compile = compiled
+    train.plan_rates(args, model.config.width, 1.0)
+    ready, optimizer = machine.prepare(model, args), train.make_optimizer(model, args)
+    return lambda batch: train.train_step(ready, optimizer, batch, args, machine)
+
+
+def _theirs(cfg: Config, machine: Machine) -> Any:
+    """The same architecture in transformers, or None. Speed does not depend on the weights."""
+    if not importlib.util.find_spec("transformers"):
+        return None
+    from transformers import Qwen3Config, Qwen3ForCausalLM
+
+    config = Qwen3Config(
+        vocab_size=cfg.vocab,
+        hidden_size=cfg.width,
+        intermediate_size=cfg.ffn_width,
+        num_hidden_layers=cfg.depth,
+        num_attention_heads=cfg.heads,
+        num_key_value_heads=cfg.kv_heads,
+        head_dim=cfg.head_size,
+        tie_word_embeddings=cfg.tied,
+    )
+    return Qwen3ForCausalLM(config).to(machine.device)
+
+
+def _step(args: Namespace, machine: Machine) -> None:
+    """The model's own operations over those of one large product. Muon's are paid for, and not counted."""
+    cfg = Config(vocab=4096, context=128, depth=4, width=192, heads=3)
+    model, square = GPT(cfg), torch.randn(2048, 2048).to(machine.device, machine.dtype)
+    step = _stepper(model, machine, 16, 128, args.compile)
+    batch = train.batch_at(train.text_rows(np.random.default_rng(0).integers(4096, size=9999), 128), 0, 16, 0)
+    seconds = _race(15, machine, step=lambda: step(batch), peak=lambda: square @ square)
+    ours, peak = model.flops_per_token() * 2048 / seconds["step"] / 1e9, 2 * 2048**3 / seconds["peak"] / 1e9
+    show(f"step: {seconds['step'] * 1e3:.0f} ms, {ours:.0f} GFLOP/s, {ours / peak:.0%} of the peak of {peak:.0f}")
+    if args.profile:
+        with torch.profiler.profile() as profile:
+            step(batch)
+        show(profile.key_averages().table(sort_by="self_cpu_time_total", row_limit=15))
+
+
+def _decode(args: Namespace, machine: Machine) -> None:
+    model = (checkpoint.load(args.ckpt)[0] if args.ckpt else GPT(_DEFAULT)).to(machine.device)
+    theirs, prompt, count = _theirs(model.config, machine), list(range(8)), 100
+    greedy, drawn = (sample.Sampling(max_tokens=count, temperature=t) for t in (0, 0.8))
+    rivals: dict[str, Callable[[], object]] = {
+        "greedy": lambda: list(sample.generate(model, prompt, greedy)),
+        "one": lambda: list(sample.generate(model, prompt, drawn)),
+        "eight": lambda: list(sample.generate(model, prompt, drawn, samples=8)),
+    }
+    if theirs:
+        ids = torch.tensor([prompt], device=machine.device)
+        rivals["theirs"] = lambda: theirs.eval().generate(ids, max_new_tokens=count, do_sample=False)
+    seconds = _race(9, machine, **rivals)
+    versus = f", {seconds['theirs'] / seconds['greedy']:.2f} times transformers" if theirs else ""
+    show(f"decode: {count / seconds['greedy']:,.0f} tokens/s{versus}")
+    show(f"decode: 8 samples take {seconds['eight'] / seconds['one']:.2f} times as long as one")
+
+
+def _epoch(args: Namespace, machine: Machine) -> None:
+    """Both make the same number of updates. Theirs pads each batch to its longest chat, and uses fused AdamW."""
+    with tempfile.TemporaryDirectory() as folder:
+        if not args.chats:
+            demo.write_chats(Path(folder, "chats.jsonl"))
+        found = chats.read(args.chats or Path(folder, "chats.jsonl"))
+    if args.ckpt:
+        model, tok, _ = checkpoint.load(args.ckpt)
+    else:
+        model, tok = GPT(_DEFAULT), Tokenizer.train([turn["content"] for chat in found for turn in chat], 8192)
+    examples = [np.array(tok.render(chat)) for chat in found]
+    context = max(128, *(example.shape[1] for example in examples))
+    model, rows = checkpoint.resized(model, context=context), sft.chat_rows(examples, context)
+    size = max(1, 1024 // context)
+    steps, step, theirs = -(-rows.size // size), _stepper(model, machine, size, context), _theirs(model.config, machine)
+    rivals: dict[str, Callable[[], object]] = {
+        "ours": lambda: [step(train.batch_at(rows, i, size, 0)) for i in range(steps)]
+    }
+
+    def padded() -> None:
+        optimizer = torch.optim.AdamW(theirs.train().parameters(), fused=True)
+        for numbers in np.array_split(np.random.default_rng(0).permutation(len(examples)), steps):
+            some = [torch.from_numpy(examples[i].T) for i in numbers]
+            ids, learned = torch.nn.utils.rnn.pad_sequence(some, batch_first=True).to(machine.device).unbind(-1)
+            with machine.autocast():
+                loss = theirs(ids, labels=ids.masked_fill(learned == 0, -100), use_cache=False).loss
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    seconds = _race(3, machine, **rivals | ({"theirs": padded} if theirs else {}))
+    full = sum(example.shape[1] for example in examples) / (rows.size * (context + 1))
+    versus = f", {seconds['theirs'] / seconds['ours']:.2f} times a padded transformers loop" if theirs else ""
+    show(f"epoch: {seconds['ours']:.1f} s for {len(examples):,} chats in rows {full:.0%} full{versus}")
+
+
+def _quality(args: Namespace, machine: Machine) -> None:
+    """The whole process, from raw text to a saved checkpoint, with no data folder yet."""
+    flags = json.loads((_HERE / "recipes.json").read_text(encoding="utf-8")).get(args.recipe, args.recipe.split())
+    flags += ["--text", *args.text, *(["--val-text", *args.val_text] if args.val_text else [])]
+    for seed in range(args.runs):
+        with tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, str(_HERE.parent / "train.py"), *flags, "--seed", str(seed)]
+            start = time.perf_counter()
+            done = subprocess.run([*command, "--data", folder, "--out", folder], capture_output=True, check=False)
+            seconds = time.perf_counter() - start
+            if done.returncode:
+                raise ValueError(f"train.py failed: {done.stderr.decode(errors='replace')}")
+            last = json.loads(Path(folder, "log.jsonl").read_bytes().splitlines()[-1])
+        show(f"quality: {last['bpb']:.4f} bits per byte in {seconds:.1f} s (seed {seed})")
+
+
+def _main() -> None:
+    parts = {"step": _step, "decode": _decode, "epoch": _epoch, "quality": _quality}
+    parser = _flags.Parser(__doc__)
+    add = parser.add_argument
+    add("--only", nargs="+", choices=list(parts))
+    add("--text", nargs="+", help="for quality: the text to train on")
+    add("--val-text", nargs="+")
+    add("--recipe", default="", help="a name from bench/recipes.json, or train.py's flags: --recipe='--minutes 1'")
+    add("--runs", type=_flags.count, default=3, help="of the recipe, each with another seed (3)")
+    add("--ckpt", help="for decode and epoch: the model (one of the default size)")
+    add("--chats", help="for epoch: the chats (the default ones)")
+    add("--compile", action="store_true", help="for step")
+    add("--profile", action="store_true", help="for step: show where the time goes")
+    args, machine = parser.parse_args(), Machine()
+    if "quality" in (args.only or []) and not args.text:
+        raise ValueError("quality needs --text")
+    show(f"torch {torch.__version__} on {machine}, {torch.get_num_threads()} threads")
+    for name in args.only or list(parts)[: 4 if args.text else 3]:
+        parts[name](args, machine)
+
+
+if __name__ == "__main__":
+    run_script(_main)

@@ -17,6 +17,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import flex_attention as flex
+from torch.utils.checkpoint import checkpoint
 
 
 @dataclass
@@ -31,7 +33,7 @@ class Config:
     ffn_width: int = 0  # 0: about 8/3 of the width
     rope_base: float = 10_000.0
     norm_eps: float = 1e-6
-    tied: bool = True  # one table both embeds the ids and scores them
+    tied: bool = True  # one table both embeds the ids and scores them. train.py unties them: two learn faster
     qk_norm: bool = True
     dropout: float = 0.0
 
@@ -68,7 +70,7 @@ class Cache:
 
 
 class RMSNorm(nn.Module):
-    """Scale each vector to a root mean square of 1, then by a learned gain."""
+    """Scale each vector to a standard size, then by a learned gain: x / sqrt(mean(x^2) + eps) * weight."""
 
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()
@@ -82,7 +84,10 @@ class RMSNorm(nn.Module):
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair of channels by an angle that grows with the position, so that q . k depends on distance."""
+    """Turn each pair of channels by an angle that grows with the position, so that q . k depends on distance.
+
+    Channel i pairs with channel i + D/2: (a, b) becomes (a cos - b sin, b cos + a sin). `sin` carries the minus.
+    """
     return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, -1), sin)
 
 
@@ -117,17 +122,34 @@ class Attention(nn.Module):
         return self.out(_attend(q, k, v, mask).transpose(1, 2).reshape(B, T, -1))
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
     """Each position takes a mean of the values that it may see, weighted by how well their keys match its query."""
     H, T, D = q.shape[1:]
-    if not (q.is_cpu and q.dtype == torch.bfloat16 and q.requires_grad and T <= 512):
+    if T > 1 and k.size(1) != H:  # not every fused kernel can share a key-value head among a group
+        k, v = (part[:, :, None].expand(-1, -1, H // k.size(1), -1, -1).flatten(1, 2) for part in (k, v))
+    if isinstance(mask, flex.BlockMask):
+        return flex.flex_attention(q, k, v, block_mask=mask)
+    if not (q.device.type == "xla" or (q.is_cpu and q.dtype == torch.bfloat16 and q.requires_grad and T <= 512)):
         causal = mask is None and T > 1
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=k.size(1) != H)
-    # The same, written out. On a CPU in bfloat16 this is the faster one to train with at short contexts.
-    k, v = k.repeat_interleave(H // k.size(1), 1), v.repeat_interleave(H // v.size(1), 1)
-    mask = torch.ones(T, T, dtype=torch.bool).tril() if mask is None else mask
-    scores = (q * D**-0.5) @ k.mT + torch.where(mask, 0.0, -torch.inf).to(q.dtype)  # (B, H, T, T)
-    return scores.softmax(-1) @ v
+    # What those kernels compute. This plain form is the faster one on a CPU in bfloat16, and XLA can cut it by head.
+    mask = torch.ones(T, T, dtype=torch.bool, device=q.device).tril() if mask is None else mask
+    scores = torch.einsum("bhqd,bhkd->bhqk", q * D**-0.5, k)  # (B, H, T, T)
+    weights = (scores + torch.where(mask, 0.0, -torch.inf).to(q.dtype)).softmax(-1)
+    return torch.einsum("bhqk,bhkd->bhqd", weights.to(v.dtype), v)
+
+
+def _packed_mask(segments: Tensor, sparse: bool) -> Any:
+    """Who sees whom in packed rows: a (B, 1, T, T) table, or for a compiled GPU kernel, the blocks that it may skip."""
+
+    def sees(row: Tensor, head: Any, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (segments[row, query] == segments[row, key])
+
+    (B, T), device = segments.shape, segments.device
+    if sparse:
+        return flex.create_block_mask(sees, B, None, T, T, device)
+    places = torch.arange(T, device=device)
+    return sees(torch.arange(B, device=device).view(B, 1, 1, 1), None, places[:, None], places)
 
 
 class FeedForward(nn.Module):
@@ -161,6 +183,7 @@ class Block(nn.Module):
 class GPT(nn.Module):
     cos: Tensor
     sin: Tensor
+    checkpoint_activations = False  # keep only each block's input, and compute the rest again going back
 
     def __init__(self, cfg: Config) -> None:
         super().__init__()
@@ -196,15 +219,18 @@ class GPT(nn.Module):
         if end > self.config.context:
             raise ValueError(f"{end} tokens do not fit the model's context of {self.config.context}")
         mask = None  # a position sees itself and all before it, unless a mask says otherwise
-        if segments is not None or (start and T > 1):
+        if segments is not None:
+            mask = _packed_mask(segments, sparse=x.is_cuda and torch.compiler.is_compiling())
+        elif start and T > 1:
             mask = torch.ones(T, end, dtype=torch.bool, device=x.device).tril(start)
-            if segments is not None:
-                mask = mask & (segments[:, None, :, None] == segments[:, None, None, :])  # (B, 1, T, T)
 
         h = F.dropout(self.embed(x.long()), self.config.dropout, self.training)  # (B, T, C)
         cos, sin = self.cos[start:end], self.sin[start:end]
         for i, block in enumerate(self.blocks):
-            h = block(h, cos, sin, mask, cache[i] if cache else None)
+            if self.checkpoint_activations and h.requires_grad:
+                h = checkpoint(block, h, cos, sin, mask, None, use_reentrant=False)
+            else:
+                h = block(h, cos, sin, mask, cache[i] if cache else None)
         h = self.norm(h[:, -1:] if cache else h)
 
         table = (self.unembed or self.embed).weight  # (V, C)
@@ -231,7 +257,7 @@ def _loss(h: Tensor, table: Tensor, y: Tensor, mask: Tensor | None, boost: Tenso
     """The mean of F.cross_entropy(h @ table.T + boost, y) where the mask is 1, without holding all the logits."""
     h, y = h.flatten(0, 1), y.flatten().long()
     weight = torch.ones_like(y, dtype=torch.float32) if mask is None else (mask.flatten() == 1).float()
-    if mask is not None and h.is_cpu and not torch.compiler.is_compiling():
+    if h.is_cpu and not torch.compiler.is_compiling() and not weight.all():
         rows = weight.nonzero()[:, 0]  # skip the masked rows; elsewhere, a shape that varies costs more than it saves
         h, y, weight = h[rows], y[rows], weight[rows]
     total = _ChunkedLoss.apply(h, table, y, weight, boost, smoothing, torch.is_grad_enabled())
@@ -253,7 +279,7 @@ class _ChunkedLoss(torch.autograd.Function):
         train: bool,
     ) -> Tensor:
         V, device = len(table), h.device.type
-        chunk = max(256, (2**21 if h.is_cpu else 2**27) // V)
+        chunk = len(h) if device == "xla" else max(256, (2**21 if h.is_cpu else 2**27) // V)  # XLA plans its own memory
         loss, d_h, d_table = weight.new_zeros(()), torch.zeros_like(h), torch.zeros_like(table)
         table = table.to(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else table.dtype)
         for i in range(0, len(h), chunk):

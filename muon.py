@@ -26,7 +26,7 @@ _STEPS = [
 ]
 
 
-def orthogonalize(g: Tensor) -> Tensor:
+def orthogonalize(g: Tensor, float32: bool = False) -> Tensor:
     """Bring the singular values of each matrix in g (..., rows, columns) near to 1, by Newton-Schulz iteration.
 
     a X + b (X X^T) X + c (X X^T)^2 X keeps U and V, and maps each singular value s to a s + b s^3 + c s^5. Four such
@@ -35,7 +35,7 @@ def orthogonalize(g: Tensor) -> Tensor:
     tall = g.size(-2) > g.size(-1)
     x = (g.mT if tall else g).float()  # wide, so that X X^T is the smaller square
     x = x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-20)  # now no singular value is above 1
-    x = x.reshape(-1, *x.shape[-2:]).to(torch.bfloat16 if has_bfloat16(g.device) else torch.float32)
+    x = x.reshape(-1, *x.shape[-2:]).to(torch.float32 if float32 or not has_bfloat16(g.device) else torch.bfloat16)
     for i, (a, b, c) in enumerate(_STEPS):
         gram = x @ x.mT
         if i == 0:  # the norm of X X^T is a tighter bound on the largest value, so start from nearer to 1
@@ -58,11 +58,13 @@ class Muon(torch.optim.Optimizer):
         momentum: float = 0.95,
         weight_decay: float = 0.0,
         split: dict[Tensor, Any] | None = None,
+        float32: bool = False,  # orthogonalise in float32 even where bfloat16 is faster
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "adamw": False, "betas": (0.7, 0.99)}
         super().__init__(params, defaults)
         if any(p.ndim != 2 for group in self.param_groups if not group["adamw"] for p in group["params"]):
             raise ValueError("Muon takes matrices only: give gains and biases to AdamW")
+        self.float32 = float32
         self.split: dict[Tensor, Sequence[int]] = {}
         for p, parts in (split or {}).items():
             self.split[p] = [len(p) // parts] * parts if isinstance(parts, int) else parts
@@ -94,7 +96,7 @@ class Muon(torch.optim.Optimizer):
         for (rows, columns), pairs in by_shape.items():
             blocks, updates = zip(*pairs, strict=True)
             size = group["lr"] * max(1, rows / columns) ** 0.5  # a tall matrix spreads its step over more outputs
-            for block, update in zip(blocks, orthogonalize(torch.stack(updates)) * size, strict=True):
+            for block, update in zip(blocks, orthogonalize(torch.stack(updates), self.float32) * size, strict=True):
                 block.sub_(update)
 
     def _adamw_step(self, params: list[Any], group: dict[str, Any]) -> None:
@@ -117,7 +119,7 @@ def has_bfloat16(device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type == "cpu":
         return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return False
+    return False  # Apple's older GPUs emulate it, and a TPU rounds float32 products to bfloat16 by itself
 
 
 if __name__ == "__main__":

@@ -1,21 +1,31 @@
 #!/bin/sh
-# ./run.sh         install, pretrain, fine-tune, chat
-# ./run.sh test    install, and run the everyday tests
-# On Windows, type the same lines with `py` for python3 and .venv\Scripts\python for $python.
+# ./run.sh            install, pretrain, fine-tune, chat
+# ./run.sh test       install, and run the everyday tests
+# ./run.sh test-xla   the same for tpu_train.py, in an environment of its own (Linux, 7 GB)
+# On Windows, type the lines by hand, with `py` for python3 and .venv\Scripts\python for $python.
 set -e
 cd "$(dirname "$0")"
-python=.venv/bin/python
-[ -x .venv/bin/pip ] || python3 -m venv .venv
-$python -m pip install -q -r requirements.txt
 
-if [ "$1" = test ]; then
+install() {
+    python=$1/bin/python
+    [ -x "$1/bin/pip" ] || python3 -m venv "$1"
     shift
-    $python -m pip install -q -r requirements-dev.txt
-    exec $python -m pytest -m "not slow" "$@"
-elif [ -n "$1" ]; then
-    echo "usage: ./run.sh [test]" >&2
-    exit 2
-fi
+    echo "installing: pip install $*" >&2
+    $python -m pip install -q "$@"
+}
+
+case "$1" in
+    "") install .venv -r requirements.txt ;;
+    test)
+        shift
+        install .venv -r requirements.txt -r requirements-dev.txt
+        exec $python -m pytest "$@" ;;
+    test-xla)
+        shift
+        install .venv-xla -r requirements-tpu.txt pytest pyarrow
+        exec $python -m pytest -m xla "$@" ;;
+    *) echo "usage: ./run.sh [test | test-xla]" >&2; exit 2 ;;
+esac
 
 $python train.py
 $python sft.py --base runs/base/ckpt_final.pt

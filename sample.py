@@ -116,7 +116,7 @@ def text_prompt(tok: Tokenizer, text: str, opening: str = "") -> list[int]:
 def chat_prompt(tok: Tokenizer, chat: Chat, context: int) -> list[int]:
     """Drop the oldest exchanges, but never the system text, until a third of the context is left for the reply."""
     system, turns = (chat[:1], chat[1:]) if chat[0]["role"] == "system" else ([], chat)
-    turns = turns[-(context | 1) :]
+    turns = turns[-2 * context - 1 :]  # older ones cannot fit, so do not render them
     while len(ids := tok.render(system + turns, prompt=True)[0]) > context * 2 // 3 and len(turns) > 1:
         turns = turns[2:]
     if len(ids) > context:

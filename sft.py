@@ -26,12 +26,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from support import _flags, chats, checkpoint, demo, files
+from support import _defaults, _flags, chats, checkpoint, demo, files
 from support._console import command, note, run_script
 from support._run import Run
 from support.machine import Machine
 from tokenizer import Chat, Tokenizer
-from train import Batch, Rows, fit, plan_rates
+from train import Batch, Rows, fit
 
 Example = np.ndarray  # (2, length): a conversation's ids, and the mask of those to learn
 
@@ -116,10 +116,10 @@ def _split(conversations: list[Chat], tok: Tokenizer, args: Namespace, base_cont
     return rows, chat_rows(val, args.context) if val else None
 
 
-def _plan(args: Namespace, rows: int, width: int) -> None:
+def _plan(args: Namespace, rows: int, width: int, processes: int) -> None:
     """Four passes; but enough steps for a handful of chats to sink in, and fewer passes over a large set."""
-    _flags.fill(args, batch=min(rows, max(1, 1024 // args.context)), dropout=0.0, weight_decay=0.0)
-    plan_rates(args, width, 0.5)
+    _flags.fill(args, batch=max(processes, min(rows, 1024 // args.context)), dropout=0.0, weight_decay=0.0)
+    _defaults.rates(args, width, 0.5)
     epoch = rows / args.batch
     steps = args.epochs * epoch if args.epochs else max(60, epoch, min(4 * epoch, 2000))
     _flags.fill(args, steps=math.ceil(steps))
@@ -134,16 +134,16 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     default = Path(args.data) / "chats.jsonl"
     _flags.fill(args, chats=[files.absolute(str(default))])
-    if args.chats == [files.absolute(str(default))] and not default.exists():
-        note(f"writing {default} from the docstrings of Python's library")
-        demo.write_chats(default)
-    read = {name: chats.read(name, args.encoding, args.data) for name in args.chats}
-    sources = {name: _digest(found) for name, found in read.items()}
-    if last and (changed := [name for name in sources if sources[name] != content["sources"][name]]):
-        raise ValueError(f"{changed[0]} has changed since this run began: put it back, or start a new run")
+    if args.chats == [files.absolute(str(default))]:
+        machine.once(lambda: None if default.exists() else demo.write_chats(default))
+    read = machine.once(lambda: {name: chats.read(name, args.encoding, args.data) for name in args.chats})
+    sources = [_digest(found) for found in read.values()]
+    if last and sources != content["sources"]:
+        changed = [name for name, digest in zip(read, sources, strict=True) if digest not in content["sources"]]
+        raise ValueError(f"{(changed or ['--chats'])[0]} has changed since this run began: put it back, or start anew")
 
     train, val = _split([chat for found in read.values() for chat in found], tok, args, model.config.context)
-    _plan(args, train.size, model.config.width)
+    _plan(args, train.size, model.config.width, machine.world)
     model = checkpoint.resized(model, context=max(args.context, model.config.context), dropout=args.dropout)
     fit(model, train, val, Run(args, machine, tok, {"chat": True, "sources": sources}, content if last else None))
     final = Path(args.out) / "ckpt_final.pt"

@@ -27,7 +27,7 @@ import sample
 import sft
 import train
 from model import GPT, Config
-from support import _flags, chats, checkpoint, demo
+from support import _defaults, _flags, chats, checkpoint, demo
 from support._console import run_script, show
 from support.machine import Machine
 from tokenizer import Tokenizer
@@ -52,7 +52,7 @@ def _stepper(model: GPT, machine: Machine, rows: int, context: int, compiled: bo
     args = _flags.pretraining("").parse_args([])
     _flags.fill(args, batch=rows, context=context, weight_decay=0.1)
     args.compile = compiled
-    train.plan_rates(args, model.config.width, 1.0)
+    _defaults.rates(args, model.config.width, 1.0)
     ready, optimizer = machine.prepare(model, args), train.make_optimizer(model, args)
     return lambda batch: train.train_step(ready, optimizer, batch, args, machine)
 

@@ -8,6 +8,7 @@ import re
 import shlex
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from typing import Any, TextIO
 
@@ -46,7 +47,10 @@ def progress(**options: Any) -> tqdm[Any]:
 def command(script: str, *arguments: object) -> str:
     """A command for the user to type next, quoted for their shell."""
     quote = subprocess.list2cmdline if os.name == "nt" else shlex.join
-    return f"python {script}.py {quote([str(a) for a in arguments])}".strip()
+    python = "python"
+    if "--resume" in arguments and (processes := os.environ.get("LOCAL_WORLD_SIZE")):
+        python = f"torchrun --nproc-per-node {processes}"
+    return f"{python} {script}.py {quote([str(a) for a in arguments])}".strip()
 
 
 def run_script(main: Callable[[], object]) -> None:
@@ -66,6 +70,9 @@ def run_script(main: Callable[[], object]) -> None:
         message = explain(error)
         if message is None or sys.flags.dev_mode:
             raise
+        if not speaks():  # the first process has most likely met the same error: let it speak, and torchrun end us
+            time.sleep(10)
+            os.environ["RANK"] = "0"
         note(f"error: {message}")
         sys.exit(1)
 
@@ -76,6 +83,8 @@ def explain(error: BaseException) -> str | None:
         return (
             "out of memory: when training, pass a smaller --micro-batch (the result stays the same) or a smaller model"
         )
+    if type(error).__name__ in ("InductorError", "BackendCompilerFailed", "TritonMissing", "GPUTooOldForTriton"):
+        return f"torch.compile does not work here ({str(error).splitlines()[0][:200]}): pass --no-compile"
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     return str(error) if isinstance(error, (ValueError, OSError)) else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -51,8 +52,7 @@ def _fragments(source: files.Source, reading: dict[str, Any], skipped: list[str]
 
 
 def _blocks(source: files.Source, reading: dict[str, Any], skipped: list[str]) -> Iterator[str | None]:
-    kind = files.suffix(source.path)
-    if kind in _tables.SUFFIXES and not (kind == ".json" and source.in_folder and _is_code(source.path, reading)):
+    if _is_table(source, reading, skipped):
         try:
             for text in _field(source.path, reading, skipped):
                 yield from (text, None)
@@ -60,7 +60,7 @@ def _blocks(source: files.Source, reading: dict[str, Any], skipped: list[str]) -
             advice = f"{error}: name the one to read with --field"
             if not source.in_folder:
                 raise ValueError(advice) from None
-            skipped.append(f"a table without the field ({advice})")
+            skipped.append(f"skipped tables without the field ({advice})")
         return
     with files.open_text(source.path, reading.get("encoding")) as file:
         while block := file.read(_BLOCK):
@@ -79,14 +79,18 @@ def _field(path: Path, reading: dict[str, Any], skipped: list[str]) -> Iterator[
         if isinstance(text, (list, dict, bytes)):
             raise ValueError(f"{place}: {field!r} holds a {type(text).__name__}, not text")
         if text is None or text != text or not str(text).strip():  # pandas writes an empty cell as NaN
-            skipped.append(f"an empty row ({place})")
+            skipped.append(f"skipped empty rows ({place})")
         else:
             yield files.clean(str(text))
 
 
-def _is_code(path: Path, reading: dict[str, Any]) -> bool:
-    """A folder of source code holds .json files that are no tables, and some that are not even JSON."""
-    try:
-        return next(_field(path, reading, []), None) is None
-    except ValueError:
-        return True
+def _is_table(source: files.Source, reading: dict[str, Any], skipped: list[str]) -> bool:
+    """The ending decides, except that a folder of source code holds .json files that are no tables."""
+    kind = files.suffix(source.path)
+    if kind == ".json" and source.in_folder:
+        with contextlib.suppress(ValueError):
+            if next(_field(source.path, reading, []), None) is not None:
+                return True
+        skipped.append(f"JSON files read as plain text, since --field names nothing in them ({source.path})")
+        return False
+    return kind in _tables.SUFFIXES or (not kind and not source.in_folder and bool(reading.get("field")))

@@ -10,12 +10,18 @@ import urllib.error
 import urllib.parse
 import urllib.request
 from pathlib import Path
+from typing import Any
 
 from support._console import note, progress
 from support.files import replacing
 
 TIMEOUT = 30.0  # seconds of silence
 PAUSES = (1.0, 2.0, 4.0)  # before each retry
+
+
+class _Redirects(urllib.request.HTTPRedirectHandler):
+    def http_error_308(self, request: Any, file: Any, code: int, *rest: Any) -> Any:
+        return self.http_error_307(request, file, 307, *rest)  # Python 3.10 does not follow it
 
 
 def download(address: str, folder: Path) -> Path:
@@ -39,7 +45,7 @@ def download(address: str, folder: Path) -> Path:
 def _fetch(address: str, path: Path) -> None:
     quoted = urllib.parse.quote(address, safe="%/:=&?~#+!$,;'@()*[]")
     request = urllib.request.Request(quoted, headers={"User-Agent": "flatgpt"})
-    with urllib.request.urlopen(request, timeout=TIMEOUT) as response, replacing(path) as file:
+    with urllib.request.build_opener(_Redirects).open(request, timeout=TIMEOUT) as response, replacing(path) as file:
         if response.headers.get_content_type() == "text/html" and path.suffix not in (".html", ".htm"):
             raise ValueError(f"{address} is a web page, not a file: use its raw or download link")
         size = response.length

@@ -13,6 +13,8 @@ from support import files
 
 # These change where and how a run computes, but not its updates.
 _FREE_ON_RESUME = {"data", "out", "device", "dtype", "compile", "micro_batch", "save_every", "keep", "resume"}
+_FREE_ON_RESUME |= {"checkpoint_activations", "mesh", "chats"}  # chats may move: sft.py compares their content
+_NOT_ON_TPU = ("device", "compile", "checkpoint_activations", "minutes")
 SHAPE = ("depth", "width", "heads", "kv_heads", "tied", "qk_norm")
 
 
@@ -57,6 +59,12 @@ def _tokenizer(name: str) -> str:
     return name if name in ("bpe", "unigram", "char") else files.absolute(name)
 
 
+def _mesh(text: str) -> list[int]:
+    if text.count(",") != 1:
+        raise argparse.ArgumentTypeError(f"must be two numbers, as in 4,2, not {text}")
+    return [count(part) for part in text.split(",")]
+
+
 def _add_machine(parser: Parser) -> None:
     add = parser.add_argument_group("machine").add_argument
     add("--data", default="data", metavar="DIR", help="the folder of token files and downloads (data)")
@@ -80,6 +88,12 @@ def _add_training(parser: Parser, out: str) -> None:
     add("--label-smoothing", type=fraction, default=0.0, help="in the training loss only (0)")
     add("--seed", type=whole, default=0, help="(0)")
     add("--compile", action=argparse.BooleanOptionalAction, default=False, help="a slow start, then faster steps")
+    add(
+        "--checkpoint-activations",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="compute each block again in the backward pass: slower, in much less memory",
+    )
     add = parser.add_argument_group("saving").add_argument
     add("--out", default=out, metavar="DIR", help=f"the folder of checkpoints and log.jsonl ({out})")
     add("--save-every", type=count, metavar="STEPS", help="besides every three minutes, and on Ctrl-C")
@@ -88,7 +102,7 @@ def _add_training(parser: Parser, out: str) -> None:
     _add_machine(parser)
 
 
-def pretraining(doc: str | None) -> Parser:
+def pretraining(doc: str | None, tpu: bool = False) -> Parser:
     parser = Parser(doc)
     add = parser.add_argument_group("text").add_argument
     paths: dict[str, Any] = {"nargs": "+", "metavar": "PATH", "type": files.absolute}
@@ -112,6 +126,11 @@ def pretraining(doc: str | None) -> Parser:
     add("--full-softmax", action="store_true", help="score the whole vocabulary in each step, not a shortlist")
     add("--init", type=files.absolute, metavar="CKPT", help="start from this checkpoint's weights and tokenizer")
     _add_training(parser, "runs/base")
+    if tpu:
+        parser.add_argument("--mesh", type=_mesh, metavar="DATA,MODEL", help="how to arrange the devices (all on DATA)")
+        for action in parser._actions:
+            if action.dest in _NOT_ON_TPU:
+                action.help = argparse.SUPPRESS
     return parser
 
 
@@ -147,9 +166,11 @@ def sampling(doc: str | None) -> Parser:
 
 def parse_run(parser: Parser, argv: Sequence[str] | None) -> tuple[argparse.Namespace, Path | None]:
     """A trainer's settings, and with --resume the checkpoint to go on from, whose settings they then are."""
-    from support import _run, checkpoint
+    from support import _run, checkpoint, machine
 
     args = parser.parse_args(argv)
+    if hasattr(args, "mesh") and (given := [name for name in _NOT_ON_TPU if getattr(args, name)]):
+        raise ValueError(f"--{given[0].replace('_', '-')} is for train.py, and does not apply under XLA: leave it out")
     if not args.resume:
         if getattr(args, "minutes", None) and (args.steps or args.epochs):
             raise ValueError("--minutes chooses the steps itself: leave out --steps and --epochs")
@@ -161,7 +182,11 @@ def parse_run(parser: Parser, argv: Sequence[str] | None) -> tuple[argparse.Name
     saved = checkpoint.read(path).get("args")
     if not saved or ("base" in saved) != hasattr(args, "base"):
         raise ValueError(f"{path} is not from a run of {parser.prog}: check --out")
-    saved |= {"device": None, "out": args.out}
+    saved["out"] = args.out
+    if not Path(saved["data"]).is_dir():  # the run has moved to another folder or machine
+        saved["data"] = args.data
+    if saved["device"] and not machine.has_device(saved["device"]):
+        saved["device"] = None
     args = parser.parse_args(argv, argparse.Namespace(**saved))  # the flags that were typed overwrite these
     for name, value in saved.items():
         if name not in _FREE_ON_RESUME and getattr(args, name) != value:

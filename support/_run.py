@@ -58,6 +58,7 @@ class Run:
                 for number in (signal.SIGINT, signal.SIGTERM):  # note the request; `save_if_due` acts on it
                     before = signal.signal(number, lambda number, _: setattr(self, "_signal", number))
                     stack.callback(signal.signal, number, before)
+            self.machine.once(lambda: _lock(self.out, stack))
             self._resume() if self.resumed else self._start()
             self._bar = stack.enter_context(progress(total=args.steps, initial=self.step, unit="step"))
             self._first_step, self._first_time = self.step, time.monotonic()
@@ -67,23 +68,28 @@ class Run:
             show(self._result)
 
     def _start(self) -> None:
-        if old := check_folder(self.out):
-            folder = next(path for n in itertools.count(1) if not (path := self.out / f"previous-{n}").exists())
-            folder.mkdir()
-            for path in old:
-                path.rename(folder / path.name)
-            note(f"the earlier run in {self.out} has moved to {folder}")
-        self._rewrite_log([self._header()])
+        def clear() -> None:
+            if old := check_folder(self.out):
+                folder = next(path for n in itertools.count(1) if not (path := self.out / f"previous-{n}").exists())
+                folder.mkdir()
+                for path in old:
+                    path.rename(folder / path.name)
+                note(f"the earlier run in {self.out} has moved to {folder}")
+            self._rewrite_log([self._header()])
+
+        self.machine.once(clear)
         self._save()  # so that there is always something to resume
 
     def _resume(self) -> None:
         assert self.resumed
-        saved = self.resumed.pop("optimizer")
-        for name, p in self.model.named_parameters():
-            self.optimizer.state[p] = {key: value.to(p.device) for key, value in saved[name].items()}
+        self.machine.restore(self.model, self.optimizer, self.resumed.pop("optimizer"))
         if self.resumed["scaler"]:
             self.machine.scaler.load_state_dict(self.resumed["scaler"])
-        # The log may have run ahead of the checkpoint. Those steps are about to be taken again.
+        self.machine.once(self._trim_log)
+        note(f"resuming at step {self.step:,}")
+
+    def _trim_log(self) -> None:
+        """The log may have run ahead of the checkpoint. Those steps are about to be taken again."""
         lines = [self._header()]
         with contextlib.suppress(FileNotFoundError, ValueError):  # a kill can tear the last line
             for text in (self.out / _LOG).read_bytes().splitlines()[1:]:
@@ -91,7 +97,6 @@ class Run:
                 if self.step and line["step"] < self.step + ("val" in line):
                     lines.append(line)
         self._rewrite_log(lines)
-        note(f"resuming at step {self.step:,}")
 
     def _header(self) -> dict[str, Any]:
         about = {"config": self.model.config.to_dict(), "args": vars(self.args), "params": self.model.num_params()}
@@ -102,8 +107,11 @@ class Run:
             file.write("".join(json.dumps(line) + "\n" for line in lines).encode())
 
     def _log(self, *lines: dict[str, Any]) -> None:
-        with (self.out / _LOG).open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(line) + "\n" for line in lines)
+        def append() -> None:
+            with (self.out / _LOG).open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps(line) + "\n" for line in lines)
+
+        self.machine.once(append)
 
     def log_loss(self, loss: Tensor, lr: float) -> None:
         """Count one step. Its loss is NaN if its gradient was not finite."""
@@ -115,7 +123,7 @@ class Run:
 
     def _flush(self) -> None:
         pending, self._pending = self._pending, []
-        losses = torch.stack([loss for _, loss, _ in pending]).tolist() if pending else []
+        losses = self.machine.total([loss.item() for _, loss, _ in pending])
         scaler, tokens = self.machine.scaler, self.args.batch * self.args.context
         lines: list[dict[str, Any]] = []
         for (step, _, lr), loss in zip(pending, losses, strict=True):
@@ -126,7 +134,9 @@ class Run:
             lines.append({"step": step, "loss": loss if finite else None, "lr": lr, "tokens": step * tokens})
         self._log(*lines)
         if losses:
-            self._bar.set_postfix_str(f"loss {losses[-1]:.3f}, {self._rate() * tokens:,.0f} tokens/s", refresh=False)
+            speed, peak = self._rate() * tokens, self.machine.peak_flops()
+            busy = f", {speed * self.model.flops_per_token() / peak:.0%} of peak" if peak else ""
+            self._bar.set_postfix_str(f"loss {losses[-1]:.3f}, {speed:,.0f} tokens/s{busy}", refresh=False)
 
     def _diverged(self, step: int) -> ValueError:
         return ValueError(
@@ -156,36 +166,55 @@ class Run:
 
     def save_if_due(self) -> None:
         """Save at the end, at --save-every, every few minutes, and before leaving on Ctrl-C or SIGTERM."""
-        args, stop = self.args, self._signal
-        due = time.monotonic() - self._saved_at > _SAVE_SECONDS or (
-            args.save_every and self.step % args.save_every == 0
-        )
-        if due or stop or self.step == args.steps:
+        args, overdue = self.args, time.monotonic() - self._saved_at > _SAVE_SECONDS
+        requests = [self._signal == signal.SIGINT, self._signal == signal.SIGTERM, overdue]
+        interrupt, terminate, due = self.machine.any(requests)
+        if interrupt or terminate or due or self.step == args.steps or self.step % (args.save_every or args.steps) == 0:
             self._flush()
             path = self._save()
-            if stop and self.step < args.steps:
-                script = "sft" if self.about["chat"] else "train"
+            if (interrupt or terminate) and self.step < args.steps:
+                script = "sft" if self.about["chat"] else self.machine.script
                 note(f"saved {path}. To go on:\n  {command(script, '--resume', '--out', args.out)}")
-                sys.exit(128 + stop)
+                self.machine.any([False])  # torchrun ends everyone once one has left, so leave together
+                sys.exit(128 + (signal.SIGINT if interrupt else signal.SIGTERM))
 
     def _save(self) -> Path:
+        weights, states = self.machine.export(self.model, self.optimizer)
         more = self.about | {"args": vars(self.args) | {"data": os.path.abspath(self.args.data)}}
         path = self.out / _FINAL
         if self.step < self.args.steps:
             path = self.out / f"ckpt_{self.step:06}.pt"
-            states = {name: self.optimizer.state.get(p, {}) for name, p in self.model.named_parameters()}
-            more["optimizer"] = {name: {key: v.cpu() for key, v in state.items()} for name, state in states.items()}
-            more |= {"scaler": self.machine.scaler.state_dict(), "time": time.monotonic() - self._began}
-        with (self.out / _LOG).open("ab") as log:
-            os.fsync(log.fileno())  # after a power cut the log must not be behind the checkpoint
-        checkpoint.save(path, self.model, self.tok, self.step, **more)
-        numbered = _numbered(self.out)  # only now that the new one is safe
-        for old in {*numbered[: -self.args.keep], *self.out.glob(".ckpt_*.flatgpt-partial")}:
-            old.unlink()
-        if self.step and self.out / "ckpt_000000.pt" in numbered:
-            (self.out / "ckpt_000000.pt").unlink(missing_ok=True)
+            more |= {"optimizer": states, "scaler": self.machine.scaler.state_dict()}
+            more["time"] = time.monotonic() - self._began
+
+        def write() -> None:
+            with (self.out / _LOG).open("ab") as log:
+                os.fsync(log.fileno())  # after a power cut the log must not be behind the checkpoint
+            checkpoint.save(path, self.model.config, weights, self.tok, self.step, **more)
+            numbered = [old for old in _named_like_ours(self.out) if _is_checkpoint(old)]  # the new one is safe now
+            stale = numbered[: -self.args.keep] + [old for old in numbered if self.step and old.stem == "ckpt_000000"]
+            for old in {*stale, *self.out.glob(".ckpt_*.flatgpt-partial")}:
+                old.unlink()
+
+        self.machine.once(write)
         self._saved_at = time.monotonic()
         return path
+
+
+def _lock(out: Path, stack: contextlib.ExitStack) -> None:
+    """Two live runs in one folder would prune each other's checkpoints. The lock ends with the process."""
+    if sys.platform != "win32":
+        import fcntl
+
+        out.mkdir(parents=True, exist_ok=True)
+        folder = os.open(out, os.O_RDONLY)
+        stack.callback(os.close, folder)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(f"another run is still using {out}: stop it, or choose another --out") from None
+        except OSError:  # some network disks have no locks
+            pass
 
 
 def check_folder(out: Path) -> list[Path]:
@@ -215,10 +244,6 @@ def latest(out: Path) -> Path:
 def _named_like_ours(out: Path) -> list[Path]:
     found = [path for path in out.glob("ckpt_*.pt") if re.fullmatch(r"ckpt_(\d{6}|[1-9]\d{6,})\.pt", path.name)]
     return sorted(found, key=lambda path: int(path.stem[5:]))
-
-
-def _numbered(out: Path) -> list[Path]:
-    return [path for path in _named_like_ours(out) if _is_checkpoint(path)]
 
 
 def _is_checkpoint(path: Path) -> bool:

@@ -34,7 +34,7 @@ def rows(path: Path, fits: Fits, wanted: str, encoding: str | None = None) -> It
         with open_text(path, encoding) as file:
             is_json = re.match(r'\s*(\{|\[\s*[\[{"\]])', file.read(4096))
         is_json_file = is_json or kind in (".jsonl", ".ndjson", ".json")
-        found = _json(path, encoding) if is_json_file else _csv(path, fits, wanted, encoding)
+        found = _json(path, fits, encoding) if is_json_file else _csv(path, fits, wanted, encoding)
     for place, row in found:
         yield place, lower(row) if isinstance(row, dict) else row
 
@@ -54,30 +54,29 @@ def _lines(file: IO[str], path: Path) -> Iterator[str]:
         yield line
 
 
-def _json(path: Path, encoding: str | None) -> Iterator[Row]:
+def _json(path: Path, fits: Fits, encoding: str | None) -> Iterator[Row]:
     with open_text(path, encoding) as file:
-        one_per_line = suffix(path) != ".json" and re.match(r'\s*\{[ \t]*"', file.read(4096))
+        head = file.read(1 << 22 if suffix(path) == ".json" else 4096).lstrip()
         file.seek(0)
-        if one_per_line:
+        if re.match(r"\{.*\}\s*\n\{" if suffix(path) == ".json" else r'\{[ \t]*"', head):  # a row a line
             for number, line in enumerate(_lines(file, path), 1):
-                yield from _json_values(line, path, number)
+                yield from _json_values(line, path, number, fits)
         else:
             if path.stat().st_size > MAX_JSON:
                 raise ValueError(f"{path}: a JSON array is limited to {MAX_JSON:,} bytes: save it as JSON Lines")
-            yield from _json_values(file.read(), path, 1)
+            yield from _json_values(file.read(), path, 1, fits)
 
 
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")
-_TURNS = re.compile(r'\[\s*\{\s*"(role|from)"', re.IGNORECASE)  # an array that is one conversation, not many rows
 _DECODER = json.JSONDecoder(strict=False)
 
 
-def _json_values(text: str, path: Path, line: int) -> Iterator[Row]:
+def _json_values(text: str, path: Path, line: int, fits: Fits) -> Iterator[Row]:
     """The values in `text`, which starts at `line`. An outer array is walked here, to know each element's line."""
     position, counted, in_array = 0, 0, False
-    while (position := _GAP.match(text, position).end()) < len(text):  # type: ignore[union-attr]
+    while (position := _past_gap(text, position)) < len(text):
         line, counted = line + text.count("\n", counted, position), position
-        if text[position] == ("]" if in_array else "[") and not _TURNS.match(text, position):
+        if text[position] == ("]" if in_array else "[") and (in_array or not _holds_turns(text, position, fits)):
             position, in_array = position + 1, not in_array
             continue
         try:
@@ -85,14 +84,26 @@ def _json_values(text: str, path: Path, line: int) -> Iterator[Row]:
             if text.count("[", counted, position) + text.count("{", counted, position) > MAX_NESTING:
                 _check_nesting(value, 1)
         except json.JSONDecodeError as error:
-            line += text[counted : error.pos].rstrip().count("\n") if error.pos == len(text) else 0
-            line += text.count("\n", counted, error.pos) if error.pos < len(text) else 0
+            line += text.count("\n", counted, min(error.pos, len(text.rstrip())))
             raise ValueError(f"{path}, line {line}: broken JSON ({error.msg}): mend or remove this row") from None
         except RecursionError:
             raise ValueError(f"{path}, line {line}: JSON is limited to {MAX_NESTING} levels of nesting") from None
         yield f"{path}, line {line}", value
     if in_array:
         raise ValueError(f"{path}, line {line}: the JSON array is never closed: is the file incomplete?")
+
+
+def _past_gap(text: str, position: int) -> int:
+    return gap.end() if (gap := _GAP.match(text, position)) else position
+
+
+def _holds_turns(text: str, position: int, fits: Fits) -> bool:
+    """Whether the array that opens here is one conversation, rather than many rows."""
+    try:
+        first = _DECODER.raw_decode(text, _past_gap(text, position + 1))[0]
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(first, dict) and bool({"role", "from"} & lower(first).keys()) and not fits(lower(first))
 
 
 def _check_nesting(value: Any, depth: int) -> None:
@@ -143,12 +154,17 @@ def _find_header(path: Path, fits: Fits, wanted: str, encoding: str | None) -> t
     """The header's line, its delimiter and its cells. Whatever stands above it is a title."""
     with open_text(path, encoding) as file:
         head = list(itertools.islice(_lines(file, path), 50))
+    widest = dict.fromkeys(",\t;|", 0)
     for number, line in enumerate(head, 1):
-        splits = [(next(csv.reader([line.replace("\0", "")], delimiter=d), []), d) for d in ",\t;|"]
+        splits = [(next(csv.reader([line.replace("\0", "")], delimiter=d), []), d) for d in widest]
         for cells, delimiter in sorted(splits, key=lambda split: -len(split[0])):
             cells = [re.sub(r'^( *)"(.*)"$', r"\1\2", cell) for cell in cells]
-            if fits({key(cell) for cell in cells}):
+            names = [key(cell) for cell in cells if cell.strip()]
+            # Under a line of as many short names, this is a row that happens to hold the wanted word.
+            if fits(set(names)) and (len(names) > widest[delimiter] or sum(fits({name}) for name in names) != 1):
                 return number, delimiter if len(cells) > 1 else "\x1f", cells  # one column: its commas are text
+            if len(names) > 1 and all(len(name.split()) == 1 for name in names):
+                widest[delimiter] = max(widest[delimiter], len(names))
     first = next((line.strip() for line in head if line.strip()), "")
     raise NoSuchColumns(f"{path} starts with {first[:80]!r}, and has no header with {wanted}")
 

@@ -5,6 +5,7 @@ python -m support.chats FILE     # print what sft.py would learn from, as JSON L
 
 from __future__ import annotations
 
+import ast
 import json
 import re
 import sys
@@ -99,17 +100,9 @@ def _conversation(row: dict[str, Any]) -> Chat:
         if not pairs:
             raise _Unusable("no turns")
         ask, reply = next((pair for pair in pairs if row[pair[1]] is not None), pairs[0])
-        if _is_turns(row[ask]) and _is_turns(row[reply]):
-            chat = _turns(row[ask] + row[reply])
-        else:
-            context, question = _text(row.get("context")), _text(row[ask])
-            parts = [question, _text(row.get("input")), context] if ask == "instruction" else [context, question]
-            prompt = "\n\n".join(part for part in parts if part.strip())
-            if not prompt:
-                raise _Unusable("no question")
-            history = [text for pair in row["history"] for text in pair] if _is_history(row.get("history")) else []
-            texts = [*map(_text, history), prompt, _first_answer(row[reply])]
-            chat = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
+        answer = _first_answer(row[reply]) if reply == "answers" else row[reply]
+        chat = _turns(row[ask]) if _is_turns(row[ask]) else _asking(row, ask)
+        chat += _turns(answer) if _is_turns(answer) else [{"role": "assistant", "content": _text(answer)}]
     system = _text(row.get("system") or row.get("system_prompt"))
     if system.strip() and not (chat and chat[0]["role"] == "system"):
         chat.insert(0, {"role": "system", "content": system})
@@ -119,8 +112,19 @@ def _conversation(row: dict[str, Any]) -> Chat:
     return chat
 
 
+def _asking(row: dict[str, Any], ask: str) -> Chat:
+    """The turns up to the question. A passage comes before a question, and after an instruction."""
+    parts = [row[ask], row.get("input") if ask != "input" else None]
+    parts.insert(2 if ask == "instruction" else 0, row.get("context"))
+    prompt = "\n\n".join(text for text in map(_text, parts) if text.strip())
+    if not prompt:
+        raise _Unusable("no question")
+    history = [_text(text) for pair in row["history"] for text in pair] if _is_history(row.get("history")) else []
+    return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate([*history, prompt])]
+
+
 def _is_turns(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(turn, dict) and "role" in _tables.lower(turn) for turn in value)
+    return isinstance(value, list) and bool(value) and all("role" in _keys(turn) for turn in value)
 
 
 def _is_history(value: Any) -> bool:
@@ -137,6 +141,8 @@ def _turns(turns: Any) -> Chat:
         role = next((role for role, names in _ROLES.items() if _tables.key(name) in names), None)
         if role is None:
             raise ValueError(f"a turn has the role {name!r}: use system, user, assistant or tool")
+        if turn.get("weight") == 0:
+            raise _Unusable("a reply with weight 0, which is not to be learned")
         content = next((turn[key] for key in ("content", "value", "text") if turn.get(key) is not None), None)
         calls = turn.get("tool_calls") or turn.get("function_call") or []
         parts = [_text(content), *map(_tool_call, calls if isinstance(calls, list) else [calls])]
@@ -161,8 +167,11 @@ def _parsed(value: Any) -> Any:
 
 def _first_answer(value: Any) -> str:
     """SQuAD's answers are [{"text": ...}, ...] when nested, and {"text": [...]} when flat."""
-    if isinstance(value, str) and value.startswith('{"text": ['):
-        value = _parsed(value)
+    if isinstance(value, str) and re.match(r"""\[?\{["'](text|answer_start)["']: """, value):  # in a CSV cell
+        try:
+            value = ast.literal_eval(re.sub(r"array\((\[.*?\]),\s+dtype=\w+\)", r"\1", value, flags=re.DOTALL))
+        except (ValueError, SyntaxError, RecursionError, MemoryError):
+            raise ValueError("cannot read the answers in this cell: save the table as JSON Lines") from None
     if isinstance(value, dict) and "text" in _tables.lower(value):
         return _first_answer(_tables.lower(value)["text"])
     if isinstance(value, list) and not any(isinstance(part, dict) and "type" in part for part in value):

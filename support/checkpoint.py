@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from model import GPT, Config
 from support import files
@@ -17,13 +18,10 @@ from tokenizer import Tokenizer
 _FORMAT = 1
 
 
-def save(path: Path, model: GPT, tok: Tokenizer, step: int, **more: Any) -> None:
-    weights = {name: tensor.detach().float().cpu() for name, tensor in model.state_dict().items()}
+def save(path: Path, config: Config, weights: dict[str, Tensor], tok: Tokenizer, step: int, **more: Any) -> None:
     if not all(tensor.isfinite().all() for tensor in weights.values()):
-        raise ValueError(
-            f"the weights are not finite at step {step}, and were not saved: start again with a lower --lr"
-        )
-    content = {"format": _FORMAT, "kind": "gpt", "config": model.config.to_dict(), "model": weights, "step": step}
+        raise ValueError(f"the weights are not finite at step {step}, so they were not saved: try a lower --lr")
+    content = {"format": _FORMAT, "kind": "gpt", "config": config.to_dict(), "model": weights, "step": step}
     with files.replacing(path) as file:
         try:
             torch.save(content | {"tokenizer": tok.spec, "chat": False} | more, file)

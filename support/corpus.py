@@ -61,6 +61,7 @@ def prepare(args: Namespace, tok: Tokenizer | None = None) -> Corpus:
         note(f"rebuilding {data}: it was made " + ("with another tokenizer" if same_text else "from other text"))
     elif about:
         note(f"rebuilding {data}: its files are incomplete, or do not belong together")
+    del there  # Windows cannot replace a file that is still mapped
     return _build(data, recipe, sources, digests, tok)
 
 
@@ -70,6 +71,7 @@ def restore(args: Namespace, about: dict[str, Any], tok: Tokenizer) -> Corpus:
     there = load(data)
     if there and there.about["id"] == about["id"]:
         return there
+    del there
     note(f"rebuilding {data}: it no longer holds this run's tokens")
     sources = {
         part: [files.Source(Path(p), inside) for p, inside, _ in found] for part, found in about["sources"].items()
@@ -79,15 +81,24 @@ def restore(args: Namespace, about: dict[str, Any], tok: Tokenizer) -> Corpus:
             files.local(name, data)
     for path, _, digest in about["sources"]["train"] + about["sources"]["val"]:
         if not Path(path).is_file() or files.digest(Path(path)) != digest:
-            raise ValueError(f"{path} has changed or gone since this run began: put it back, or start anew with --init")
+            raise ValueError(f"{path} has changed since this run began: put it back, or find its tokens with --data")
     return _build(data, about["recipe"], sources, about["sources"], tok)
+
+
+def shared(args: Namespace, about: dict[str, Any]) -> Corpus:
+    """The corpus that the first process has prepared."""
+    there = load(Path(args.data))
+    if there is None or there.about["id"] != about["id"]:
+        raise ValueError(f"{args.data} is not this run's: on several machines, put --data and --out on a shared disk")
+    return there
 
 
 def load(data: Path) -> Corpus | None:
     """What the data folder holds, if all its files are whole and belong together."""
     about = _about(data)
     try:
-        if not about or files.digest(data / "tokenizer.json") != about["tokenizer"]:
+        tok = Tokenizer.load(data / "tokenizer.json")
+        if not about or _fingerprint(tok) != about["tokenizer"]:
             return None
         parts = []
         for part in ("train", "val"):
@@ -98,7 +109,12 @@ def load(data: Path) -> Corpus | None:
                 return None
     except (FileNotFoundError, ValueError):
         return None
-    return Corpus(Tokenizer.load(data / "tokenizer.json"), parts[0], parts[1], about)
+    return Corpus(tok, parts[0], parts[1], about)
+
+
+def _fingerprint(tok: Tokenizer) -> str:
+    """Of what decides the ids. The chat format does not, so a user may edit it."""
+    return hashlib.sha256(json.dumps(tok.spec | {"chat": None}, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def _about(data: Path) -> dict[str, Any] | None:
@@ -124,7 +140,10 @@ def _sources(recipe: dict[str, Any], data: Path, out: Path) -> dict[str, list[fi
     if recipe["val_text"] and not val:
         raise ValueError("--val-text holds no text files")
     held_out = {source.path.resolve() for source in val}  # it may lie in the training folder
-    return {"train": [source for source in train if source.path.resolve() not in held_out] or train, "val": val}
+    rest = [source for source in train if source.path.resolve() not in held_out]
+    if train and not rest:
+        note("--val-text is the training text itself, so the score will flatter the model")
+    return {"train": rest or train, "val": val}
 
 
 def _digests(sources: dict[str, list[files.Source]]) -> dict[str, list[list[Any]]]:
@@ -148,8 +167,8 @@ def _users_tokenizer(name: str, data: Path) -> Tokenizer:
 
 
 def _vocab(text_bytes: int) -> int:
-    """A power of two near 3 * sqrt(bytes). More pieces make the text shorter, but each needs examples to learn from."""
-    return int(min(32_768, max(512, 2 ** round(math.log2(3 * math.sqrt(text_bytes))))))
+    """A power of two near 2.5 * sqrt(bytes). More pieces make the text shorter, but each needs examples to learn from."""
+    return int(min(32_768, max(512, 2 ** round(math.log2(2.5 * math.sqrt(text_bytes))))))
 
 
 def _lot(number: int) -> float:
@@ -177,7 +196,8 @@ def _build(data: Path, recipe: dict[str, Any], sources: dict[str, Any], digests:
     most = max(_SAMPLE, 100 * (recipe["vocab"] or 0))
     size, documents, sample = _survey(passages(sources["train"], recipe, skipped), most, not sources["val"])
     for reason, count in Counter(entry.partition(" (")[0] for entry in skipped).items():
-        note(f"skipped {count:,}, the first being {next(entry for entry in skipped if entry.startswith(reason))}")
+        first = next(entry for entry in skipped if entry.startswith(reason)).partition(" (")[2]
+        note(f"{reason}: {count:,} (the first: {first}")
     if size < 20:
         raise ValueError(
             f"there is {'too little' if size else 'no'} text in {', '.join(recipe['text'] or ['the library'])}"
@@ -193,7 +213,7 @@ def _build(data: Path, recipe: dict[str, Any], sources: dict[str, Any], digests:
 
     spec = json.dumps(tok.spec).encode()
     about = {"flatgpt_corpus": _FORMAT, "recipe": recipe, "sources": digests, "learned": learned, "bytes": size}
-    about["tokenizer"] = hashlib.sha256(spec).hexdigest()[:32]
+    about["tokenizer"] = _fingerprint(tok)
     made_from = [about["tokenizer"], digests, [recipe[name] for name in _READING]]
     about["id"] = hashlib.sha256(json.dumps(made_from).encode()).hexdigest()[:32]
     # A model that has seen few documents begin cannot begin one, so sampling will open a paragraph instead.

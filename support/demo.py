@@ -10,6 +10,7 @@ import sysconfig
 from pathlib import Path
 
 from support import files
+from support._console import note
 
 _LIBRARY = Path(sysconfig.get_path("stdlib"))
 _LEFT_OUT = {"test", "tests", "idle_test", "site-packages", "dist-packages", "encodings", "lib2to3", "__pycache__"}
@@ -65,6 +66,7 @@ def docstrings() -> dict[str, str]:
 
 def write_chats(path: Path) -> None:
     """Ask about each function several times, in conversations of one to six exchanges."""
+    note(f"writing {path} from the docstrings of Python's library")
     rng, answers = random.Random(0), docstrings()
     exchanges = [(question.format(name), answer) for name, answer in answers.items() for question in _QUESTIONS]
     exchanges += [(text, reply) for texts, reply in _SMALL_TALK.items() for text in texts] * 6

@@ -106,15 +106,16 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[IO[str]]:
     with _open_bytes(path) as file:
         codec = _unicode_codec(file.read(4096))
         if codec is None:
-            codec = encoding if encoding and not _is_utf8_beyond_ascii(path) else "utf-8"
+            codec = encoding if encoding and not _is_mostly_utf8(path) else "utf-8"
         file.seek(0)
         try:
             yield io.TextIOWrapper(file, encoding=codec)
         except UnicodeError:
-            raise ValueError(
-                f"{path}, line {_first_bad_line(path, codec)}: this is not {codec.removesuffix('-sig')} text. "
-                "Name the file's encoding, as in --encoding cp1252 (Western), cp949 (Korean) or shift_jis"
-            ) from None
+            advice = "Name the file's encoding, as in --encoding cp1252 (Western), cp949 (Korean) or shift_jis"
+            if _is_mostly_utf8(path):  # any --encoding would garble all the rest
+                advice = "The rest of the file is UTF-8: mend or remove this line"
+            place = f"{path}, line {_first_bad_line(path, codec)}"
+            raise ValueError(f"{place}: this is not {codec.removesuffix('-sig')} text. {advice}") from None
 
 
 def clean(text: str) -> str:
@@ -134,7 +135,7 @@ def digest(path: Path) -> str:
 def is_ours(path: Path) -> bool:
     """Every tokenizer, token file and log that the scripts write starts with its format's name and version."""
     with path.open("rb") as file:
-        return file.read(10) == b'{"flatgpt_'
+        return bool(re.match(rb'(\xef\xbb\xbf)?\{\s*"flatgpt_', file.read(40)))
 
 
 @contextmanager
@@ -187,16 +188,15 @@ def _is_binary(path: Path) -> bool:
     return not _unicode_codec(head) and (head.startswith(_BINARY_STARTS) or controls > 1 + len(head) // 100)
 
 
-def _is_utf8_beyond_ascii(path: Path) -> bool:
-    decoder, beyond = codecs.getincrementaldecoder("utf-8")(), False
+def _is_mostly_utf8(path: Path) -> bool:
+    """Whether the bytes beyond ASCII are UTF-8, damage aside. In a legacy encoding only a few are, by chance."""
+    decoder, good, bad = codecs.getincrementaldecoder("utf-8")("replace"), 0, 0
     with _open_bytes(path) as file:
-        try:
-            while block := file.read(_BLOCK):
-                beyond |= not decoder.decode(block).isascii()
-            decoder.decode(b"", final=True)
-        except UnicodeError:
-            return False
-    return beyond
+        while block := file.read(_BLOCK):
+            text = decoder.decode(block)
+            broken = text.count("\ufffd") - block.count("\ufffd".encode())
+            good, bad = good + len(text) - len(text.encode("ascii", "ignore")) - broken, bad + broken
+    return good >= max(1, 2 * bad)
 
 
 def _first_bad_line(path: Path, codec: str) -> int:

@@ -1,19 +1,32 @@
-"""Devices, precision and memory."""
+"""Devices, precision, memory, and the processes that torchrun starts."""
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
+import datetime
+import os
 import sys
 from argparse import Namespace
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
-from model import GPT
+from model import GPT, Config
 from muon import has_bfloat16
-from support._console import note
+from support._console import explain, note
+
+_T = TypeVar("_T")
+States = dict[str, dict[str, Tensor]]  # the optimizer's tensors, by the name of their weight
+_PATIENCE = datetime.timedelta(days=7)  # the others wait this long while the first process prepares the data
+
+# Dense 16-bit TFLOP/s from NVIDIA's data sheets, for the progress bar. The first name that matches counts.
+_PEAKS = {"H100 PCIe": 756, "H100": 989, "H200": 989, "A100": 312, "L40S": 362, "L4": 121, "V100": 125, "T4": 65}
 
 
 def get_device() -> str:
@@ -24,10 +37,25 @@ def get_device() -> str:
 
 
 class Machine:
-    """Where a run computes, and in what precision. Weights stay in float32; `dtype` is that of the products."""
+    """Where a run computes, and in what precision. Weights stay in float32; `dtype` is that of the products.
+
+    The loop reaches the hardware only through these methods, so tpu_train.py can replace a few and keep the loop.
+    """
+
+    script = "train"  # the one that resumes a pretraining run here
+    rank, world = 0, 1  # this process takes every `world`th row of a batch, from row `rank`
+    spread = 1  # the devices over which this process spreads its rows
+    _group: Any = None  # for small messages between processes. It runs on the CPU, so it never waits for a GPU
 
     def __init__(self, device: str | None = None, dtype: str = "auto") -> None:
-        self.device = _device(device or get_device())
+        if device and not has_device(device):
+            raise ValueError(f"there is no device {device!r} here: try --device {get_device()}, or tpu_train.py")
+        self.device = torch.device(device or get_device())
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            self._join()
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device.index or 0)
+            torch.set_float32_matmul_precision("high")  # TF32
         if dtype == "auto":
             dtype = "bfloat16" if has_bfloat16(self.device) else "float16" if self.device.type == "cuda" else "float32"
         elif dtype == "bfloat16" and not has_bfloat16(self.device):
@@ -37,40 +65,131 @@ class Machine:
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
         _keep_freed_memory()
 
-    def __str__(self) -> str:
-        return f"{self.device} in {str(self.dtype).removeprefix('torch.')}"
+    def _join(self) -> None:
+        if self.device.type == "mps":
+            raise ValueError("a Mac's GPU cannot be shared between processes: run without torchrun")
+        if self.device.type == "cuda":
+            if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > torch.cuda.device_count():
+                raise ValueError(f"there are {torch.cuda.device_count()} GPUs here: lower --nproc-per-node")
+            self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+            torch.cuda.set_device(self.device)
+        if not dist.is_initialized():
+            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
+            atexit.register(dist.destroy_process_group)
+        self.rank, self.world = dist.get_rank(), dist.get_world_size()
+        self._connect()
 
-    def prepare(self, model: GPT, args: Namespace) -> GPT:
-        """Move a model here to train it, and choose how many rows go through it at a time."""
-        tokens = 2**26 // (model.config.depth * model.config.width)  # about 7 GB of activations in 16 bits
-        tokens = min(4096, tokens // 8) if self.device.type == "cpu" else tokens
-        args.micro_batch = args.micro_batch or min(args.batch, 2 ** max(0, (tokens // args.context).bit_length() - 1))
+    def _connect(self) -> None:
+        self._group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+    def __str__(self) -> str:
+        where = f"{self.world} x {self.device.type}" if self.world > 1 else self.device
+        return f"{where} in {str(self.dtype).removeprefix('torch.')}"
+
+    def check(self, config: Config, batch: int | None) -> None:
+        """Refuse sizes that cannot be shared out."""
+        if batch and batch < self.world:
+            raise ValueError(
+                f"a batch of {batch} rows cannot feed {self.world} processes: start fewer, or raise --batch"
+            )
+
+    def prepare(self, model: GPT, args: Namespace) -> Any:
+        """Move a model here. Returns what to call for a training step: the model, or its wrapper under torchrun."""
+        self._plan_micro_batch(model, args)
         model.to(self.device).train()
+        model.checkpoint_activations = args.checkpoint_activations
         if args.compile:
             model.compile(dynamic=False)  # in place: the model keeps its class and the names of its weights
-        return model
+        # The wrapper averages the processes' gradients while the backward pass is still running.
+        return DistributedDataParallel(model, broadcast_buffers=False) if self.world > 1 else model
 
-    def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        if self.dtype == torch.float32:
-            return contextlib.nullcontext()
-        return torch.autocast(self.device.type, self.dtype)
+    def _plan_micro_batch(self, model: GPT, args: Namespace) -> None:
+        self.check(model.config, args.batch)
+        tokens = 2**26 // (model.config.depth * model.config.width)  # about 7 GB of activations in 16 bits
+        tokens = min(4096, tokens // 8) if self.device.type == "cpu" else tokens
+        fits = 2 ** max(0, (tokens // args.context).bit_length() - 1)
+        self.micro_batch = self.spread * min(args.micro_batch or fits, -(-args.batch // self.world // self.spread))
+
+    def parts(self, batch: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+        """This process's rows of a batch, a micro-batch at a time. What is not (B, T) belongs to every part."""
+        starts = range(self.rank, len(batch["x"]), self.micro_batch * self.world)
+        rows = [slice(start, start + self.micro_batch * self.world, self.world) for start in starts]
+        return [{name: tensor[some] if tensor.ndim == 2 else tensor for name, tensor in batch.items()} for some in rows]
 
     def put(self, batch: dict[str, Tensor]) -> dict[str, Any]:
+        if self.device.type == "cuda":  # from pinned memory, the copy overlaps with the work before it
+            return {name: t.contiguous().pin_memory().to(self.device, non_blocking=True) for name, t in batch.items()}
         return {name: tensor.to(self.device) for name, tensor in batch.items()}
 
-    def seed(self, *numbers: int) -> None:
+    @contextlib.contextmanager
+    def autocast(self, model: Any = None, share_gradients: bool = True) -> Iterator[None]:
+        """The context for a forward pass. Processes need to exchange gradients only after a step's last part."""
+        with contextlib.ExitStack() as stack:
+            if self.dtype != torch.float32:
+                stack.enter_context(torch.autocast(self.device.type, self.dtype))
+            if self.world > 1 and not share_gradients:
+                stack.enter_context(model.no_sync())
+            yield
+
+    def seed(self, seed: int, step: int) -> None:
         """Dropout drawn from the seed and the step is the same after a resume, with no generator to save."""
-        seed = hash(numbers) % 2**63
-        (torch.default_generator.manual_seed if self.device.type == "cpu" else torch.manual_seed)(seed)
+        number = hash((seed, step, self.rank)) % 2**63
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(number)
+        else:
+            (torch.mps if self.device.type == "mps" else torch.default_generator).manual_seed(number)
+
+    def end_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Eager PyTorch has done the step's work as it went."""
+
+    def peak_flops(self) -> float | None:
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else ""
+        cards = [peak for card, peak in _PEAKS.items() if f" {card} " in f" {name.replace('-', ' ')} "]
+        return cards[0] * 1e12 * self.world if cards and self.dtype != torch.float32 else None
+
+    def export(self, model: GPT, optimizer: torch.optim.Optimizer) -> tuple[dict[str, Tensor], States]:
+        """The weights and the optimizer's state, on the CPU and by name."""
+        states = {name: optimizer.state.get(p, {}) for name, p in model.named_parameters()}
+        weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+        return weights, {name: {key: value.cpu() for key, value in state.items()} for name, state in states.items()}
+
+    def restore(self, model: GPT, optimizer: torch.optim.Optimizer, states: States) -> None:
+        for name, p in model.named_parameters():
+            optimizer.state[p] = {key: value.to(p.device) for key, value in states[name].items()}
+
+    def total(self, numbers: list[float]) -> list[float]:
+        """Each number, summed over the processes that share out a batch."""
+        return self._summed(numbers) if self.world > 1 and numbers else numbers
+
+    def any(self, flags: list[bool]) -> list[bool]:
+        """Whether any process has raised each flag. If they disagreed about saving or stopping, they would hang."""
+        return flags if self._group is None else [count > 0 for count in self._summed(flags)]
+
+    def _summed(self, numbers: list[Any]) -> list[float]:
+        sums = torch.tensor(numbers, dtype=torch.float64)
+        dist.all_reduce(sums, group=self._group)
+        return sums.tolist()
+
+    def once(self, work: Callable[[], _T]) -> _T:
+        """The first process does the work while the others wait. All get its result, or its user's mistake."""
+        if self._group is None:
+            return work()
+        outcome: list[Any] = [None, None]
+        if dist.get_rank() == 0:
+            try:
+                outcome[0] = work()
+            except (ValueError, OSError) as error:
+                outcome[1] = explain(error)
+        dist.broadcast_object_list(outcome, 0, self._group)
+        if outcome[1]:
+            raise ValueError(outcome[1])
+        return outcome[0]
 
 
-def _device(name: str) -> torch.device:
+def has_device(name: str) -> bool:
     kind, _, index = name.partition(":")
     counts = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
-    if not (index or "0").isdigit() or int(index or 0) >= counts.get(kind, 0):
-        here = " or ".join(kind for kind, count in counts.items() if count)
-        raise ValueError(f"there is no device {name!r} here: pass --device {here}")
-    return torch.device(name)
+    return (index or "0").isdecimal() and int(index or 0) < counts.get(kind, 0)
 
 
 def _keep_freed_memory() -> None:

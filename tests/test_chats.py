@@ -123,3 +123,13 @@ def test_the_command_prints_what_reads_back_the_same(console):
     found = read({"q": "hi\x1b\x9b", "a": "語"})
     env = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONIOENCODING": console}
     assert read(script("support/chats.py", "c.jsonl", env=env).stdout, "again.jsonl") == found
+
+
+def test_shapes_that_are_easy_to_misread():
+    assert read({"instruction": "Count", "output": ["one", "two"]}) == [chat("Count", "one\ntwo")]
+    assert read({"prompt": "hi", "completion": HI[1:]}) == read({"prompt": HI[:1], "completion": "Hello, é"}) == [HI]
+    assert read({"question": "Add", "input": "1 1", "answer": 0}) == [chat("Add\n\n1 1", "0")]
+    assert read([{"role": "doctor", "q": "hi", "a": "Hello, é"}], "c.json") == [HI]
+    assert read([dict(reversed(turn.items())) for turn in HI], "c.json") == [HI]
+    cell = "{'text': array(['Owls'], dtype=object), 'answer_start': array([0], dtype=int32)}"
+    assert read(f'question,answers\nWho?,"{cell}"\n', "c.csv") == [chat("Who?", "Owls")]

@@ -157,3 +157,19 @@ def test_memory_stays_flat_on_one_huge_line():
         return int(subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": str(ROOT)}))
 
     assert peak(100) < 1.3 * peak(10)
+
+
+def test_a_row_that_holds_the_word_text_is_no_header():
+    with pytest.raises(ValueError, match="--field"):
+        documents("--text", put("a.csv", "id,type,body\n1,text,Hello there\n2,text,Hello again\n"))
+
+
+def test_damaged_utf8_is_never_read_as_another_encoding():
+    with pytest.raises(ValueError, match="line 2.*rest of the file is UTF-8"):
+        documents("--text", put("a.txt", "Café déjà vu, once more\n".encode() + b"it\x92s"), "--encoding", "cp1252")
+
+
+def test_an_edited_chat_format_survives():
+    spec = prepare("--text", "text.txt").tokenizer.spec
+    put("data/tokenizer.json", json.dumps(spec | {"chat": spec["chat"] | {"system": "Be kind."}}, indent=2))
+    assert prepare("--text", "text.txt").tokenizer.spec["chat"]["system"] == "Be kind."

@@ -44,7 +44,7 @@ def server(monkeypatch):
 
 def test_redirects_and_retries_then_no_second_download(server):
     address, faults = server
-    faults += [503, "silence", "drop", 302]
+    faults += [503, "silence", "drop", 302, 308]
     assert files.local(f"{address}/a b é.txt", Path("data")).read_bytes() == BODY
     faults += [404]
     assert files.local(f"{address}/a b é.txt", Path("data")).read_bytes() == BODY and faults == [404]

@@ -173,7 +173,7 @@ def test_a_nan_stops_the_run_and_is_never_saved(monkeypatch):
     model, tok, _ = checkpoint.load("runs/base/ckpt_000003.pt")
     model.norm.weight.data[0] = float("inf")
     with pytest.raises(ValueError, match="not finite"):
-        checkpoint.save(Path("bad.pt"), model, tok, 0)
+        checkpoint.save(Path("bad.pt"), model.config, model.state_dict(), tok, 0)
 
 
 def test_a_float16_overflow_skips_its_step_and_the_scale_is_saved(monkeypatch):
@@ -230,3 +230,24 @@ def test_checkpoints_that_must_not_load(trained):
         with pytest.raises(ValueError, match=says):
             checkpoint.load(f"{name}.pt")
     assert not Path("sprung").exists()
+
+
+def test_a_second_run_cannot_take_a_live_runs_folder(monkeypatch):
+    def second():
+        with pytest.raises(ValueError, match="still using"):
+            pretrain("--steps", 1)
+
+    at_step(monkeypatch, 1, second)
+    pretrain("--steps", 3)
+    assert len(log()) == 3 and names("runs/base") == ["ckpt_final.pt", "log.jsonl"]
+
+
+def test_a_run_resumes_in_a_folder_that_has_moved(monkeypatch, folder):
+    Path("a").mkdir()
+    Path("text.txt").rename("a/text.txt")
+    monkeypatch.chdir("a")
+    interrupted(monkeypatch, 1, lambda: pretrain("--steps", 4))
+    monkeypatch.chdir(folder)
+    monkeypatch.chdir(Path("a").rename("b"))
+    train.main(["--resume"])
+    assert len(log()) == 4

@@ -1,5 +1,5 @@
 import math
-from argparse import Namespace
+import time
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from conftest import log, pretrain, prose, random_model, same_bits, weights
 
 import train
-from support import checkpoint, corpus
+from support import _defaults, _flags, checkpoint, corpus
 from support.machine import Machine
 from train import batch_at, lr_factor, text_rows
 
@@ -41,9 +41,12 @@ def test_accumulation_gives_the_gradient_of_the_whole_batch(micro_batch):
     grads = torch.autograd.grad(plain, model.parameters())
     clip = min(1, 1 / torch.cat([g.flatten() for g in grads]).norm())
     expected = [p.detach() - clip * g for p, g in zip(model.parameters(), grads, strict=True)]
-    args = Namespace(micro_batch=micro_batch, label_smoothing=0.0)
+    args = _flags.pretraining("").parse_args(["--batch", "8", "--context", "60", "--micro-batch", str(micro_batch)])
+    machine = Machine("cpu", "float32")
+    machine.prepare(model, args)
+    assert len(machine.parts({"x": x})) == math.ceil(8 / micro_batch)
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-    loss = train.train_step(model, optimizer, {"x": x, "y": y, "loss_mask": mask}, args, Machine("cpu", "float32"))
+    loss = train.train_step(model, optimizer, {"x": x, "y": y, "loss_mask": mask}, args, machine)
     torch.testing.assert_close(loss, plain)
     torch.testing.assert_close([p.detach() for p in model.parameters()], expected)
 
@@ -86,7 +89,7 @@ def test_epochs_may_be_fractional():
 
 
 def test_init_starts_from_a_checkpoints_weights_and_tokenizer(trained):
-    Path("other.txt").write_text(prose(300, seed=5) + "zebra " * 99, encoding="utf-8")
+    Path("other.txt").write_text("zebra " * 9 + prose(800, seed=5), encoding="utf-8")
     train.main(["--init", str(trained / "runs/base/ckpt_final.pt"), "--text", "other.txt", "--steps", "2"])
     assert corpus.load(Path("data")).tokenizer.spec == corpus.load(trained / "data").tokenizer.spec
     assert log(key="val")[0]["val"] < 0.8 * log(trained / "runs/base", "val")[0]["val"]
@@ -108,3 +111,61 @@ def test_compile_compiles_once_and_gives_the_same_losses():
         [line["loss"] for line in log("eager")], abs=2e-3
     )
     assert weights("compiled").keys() == weights("eager").keys()
+
+
+def test_the_shortlist_holds_every_target_and_its_sum_is_right_on_average():
+    y = torch.randint(300, (4, 50), generator=torch.Generator().manual_seed(0)) * 10
+    odds, sums = torch.rand(5000, generator=torch.Generator().manual_seed(0)) ** 4, []
+    for seed in range(100):
+        batch = train.with_shortlist({"y": y}, 5000, np.random.default_rng(seed))
+        assert len(batch["shortlist"].unique()) == 1024 and torch.equal(batch["shortlist"][batch["y"]], y)
+        sums.append((odds[batch["shortlist"]] * batch["boost"].exp()).sum())
+    assert np.mean(sums) == pytest.approx(odds.sum().item(), rel=0.015)
+
+
+def test_the_loss_on_a_shortlist_is_cross_entropy_over_it():
+    model, x, y = random_model(vocab=3000, tied=False), torch.randint(3000, (2, 9)), torch.randint(3000, (2, 9))
+    batch = train.with_shortlist({"x": x, "y": y}, 3000, np.random.default_rng(0))
+    logits = model(x)[0][..., batch["shortlist"]] + batch["boost"]
+    losses = model(**batch)[1], F.cross_entropy(logits.flatten(0, 1), batch["y"].flatten())
+    torch.testing.assert_close(*losses)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(loss, model.parameters()) for loss in losses), atol=1e-5, rtol=1e-3
+    )
+
+
+def planned(text_tokens, *flags):
+    args = _flags.pretraining("").parse_args(list(map(str, flags)))
+    config = _defaults.shape(args, 32_768)
+    _defaults.training(args, text_tokens, _defaults.budget(args), Machine("cpu"))
+    return args, config
+
+
+def test_the_depth_scales_to_gpt_2():
+    args, config = planned(10**10, "--depth", 12)
+    assert (config.width, config.heads, config.ffn_width) == (768, 12, 2048)
+    assert 2e9 < args.steps * args.batch * args.context < 3e9 and args.dropout == 0
+
+
+def test_a_small_text_gets_few_passes_and_more_decay():
+    (small, _), (large, _) = planned(100_000), planned(10**8)
+    assert small.steps * small.batch * small.context == pytest.approx(8 * 100_000, rel=0.01)
+    assert small.weight_decay > 5 * large.weight_decay and small.dropout > large.dropout
+
+
+@pytest.mark.parametrize(("minutes", "depth", "early"), [(1, 2, False), (30, 4, False), (10**5, 8, True)])
+def test_minutes_fixes_the_size_and_the_steps(minutes, depth, early, capsys):
+    def speed(config, args):  # a machine that does 100 GFLOP/s
+        return 1e11 / (72 * config.depth * config.width**2)
+
+    args = _flags.pretraining("").parse_args(["--minutes", str(minutes), "--kv-heads", "2"])
+    text = corpus.Corpus(range(512), range(10**8 // 2), range(1000), {})
+    args = _defaults.minutes(args, text, Machine("cpu"), time.monotonic() + 60 * minutes, speed)
+    seconds = args.steps * args.batch * args.context / speed(_defaults.shape(args, 512), args)
+    assert args.depth == depth and ("end early" in capsys.readouterr().err) == early
+    assert early or seconds == pytest.approx(60 * minutes, rel=0.1)
+
+
+def test_minutes_on_a_real_clock_records_its_plan():
+    pretrain("--minutes", 0.01)
+    assert len(log()) == log(key="args")[0]["args"]["steps"] >= 1

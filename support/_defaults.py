@@ -1,0 +1,82 @@
+"""The rules behind train.py's defaults. docs/training.md states them, and docs/speed.md has what they rest on."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import time
+from argparse import Namespace
+from collections.abc import Callable
+
+from model import Config
+from support import _flags
+from support._console import note
+from support._flags import fill
+from support.corpus import Corpus
+from support.machine import Machine
+
+_MAX_EPOCHS = 8  # unless --steps or --epochs asks for more
+
+
+def shape(args: Namespace, vocab: int) -> Config:
+    """The depth sets the rest of the shape. `fill` leaves alone what the user has chosen."""
+    fill(args, depth=2, tied=False, qk_norm=True)
+    fill(args, width=64 * args.depth, context=min(1024, 128 * max(1, args.depth // 2)))
+    fill(args, heads=max(h for h in range(1, max(2, args.width // 64) + 1) if h == 1 or args.width % (2 * h) == 0))
+    fill(args, kv_heads=args.heads)
+    return Config(vocab, args.context, **{name: getattr(args, name) for name in _flags.SHAPE})
+
+
+def budget(args: Namespace) -> float:
+    """Tokens to train on by default: 5 for each weight of the blocks at depth 2, rising to 30 at GPT-2's depth."""
+    return min(30, 2.5 * args.depth) * 12 * args.depth * args.width**2
+
+
+def training(args: Namespace, text_tokens: int, tokens: float, machine: Machine) -> None:
+    """The length of the run sets the batch, and the number of passes sets how hard to fight memorising."""
+    tokens = args.epochs * text_tokens if args.epochs else min(tokens, _MAX_EPOCHS * text_tokens)
+    batch_tokens = max(1024, tokens ** (2 / 3) / 6)  # few large steps waste data; many small ones waste time
+    rows = 2 ** round(math.log2(max(1, min(batch_tokens, text_tokens / 8) / args.context)))
+    fill(args, batch=max(rows, machine.world * machine.spread))
+    fill(args, steps=math.ceil(tokens / args.batch / args.context))
+    rates(args, args.width, 0.3 if args.init else 1.0)
+    epoch = text_tokens / args.batch / args.context  # in steps
+    shrink = min(0.007, max(0.0003, 1 / epoch))  # a step's decay: what was seen once fades in about an epoch
+    fill(args, weight_decay=0.0 if args.optimizer == "sgd" else round(shrink / args.lr, 4))
+    fill(args, dropout=0.1 if args.steps > 4 * epoch else 0.0)
+
+
+def rates(args: Namespace, width: int, scale: float) -> None:
+    """Muon's step has the same effect at any width. AdamW's adds up over the width, so it shrinks as that grows."""
+    adam = 0.006 * (128 / width) ** 0.5
+    lr, lr_embed = {"muon": (0.015, adam), "adamw": (adam / 3, adam), "sgd": (0.3, 0.3)}[args.optimizer]
+    fill(args, lr=round(lr * scale, 6), lr_embed=round(lr_embed * scale, 6))
+
+
+def minutes(
+    args: Namespace, text: Corpus, machine: Machine, deadline: float, time_steps: Callable[[Config, Namespace], float]
+) -> Namespace:
+    """Settings that end at the deadline, with the deepest model that would still get a quarter of its budget."""
+    best, tokens, most = None, 1e6 * args.minutes, _MAX_EPOCHS * len(text.train)  # a guess, until the first timing
+    for depth in [args.depth] if args.depth else [2, 3, 4, 6, 8, 12, 16, 24]:
+        trial = Namespace(**vars(args) | {"depth": depth})
+        try:
+            config = shape(trial, len(text.tokenizer))
+        except ValueError:  # the user's --heads or --kv-heads does not fit this depth's width
+            continue
+        if best and min(tokens, most) < budget(trial) / 4:
+            break
+        training(trial, len(text.train), tokens, machine)
+        speed = time_steps(dataclasses.replace(config, dropout=trial.dropout), trial)
+        fits = max(1, 0.95 * speed * (deadline - time.monotonic()) - len(text.val))  # less the time to evaluate
+        fits = machine.once(functools.partial(float, fits))  # every process must plan the same run
+        if best and fits < budget(trial) / 4:
+            break
+        best, tokens = trial, fits
+    assert best
+    if tokens > most:
+        note(f"this will end early: more than {_MAX_EPOCHS} passes over this text would only memorise it")
+    best.steps, best.dropout = None, args.dropout
+    training(best, len(text.train), tokens, machine)
+    return best

@@ -1,0 +1,64 @@
+"""Runs tpu_train.py in a process of its own, and writes what XLA did to probe.json.
+
+A backward pass on the CPU before XLA starts would crash it, so the tests' own process never imports torch_xla.
+"""
+
+import json
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+import torch
+import torch_xla
+import torch_xla.debug.metrics as metrics
+
+import tpu_train
+import train
+
+seen = {"compiles": [], "reads": []}
+train_step = train.train_step
+
+
+def counter(name):
+    return metrics.counter_value(name) or 0
+
+
+def transfers():
+    return (metrics.metric_data("TransferFromDeviceTime") or [0])[0]
+
+
+def spy(model, optimizer, batch, args, machine):
+    if os.environ.get("STOP_AT") == str(len(seen["compiles"])):
+        signal.raise_signal(signal.SIGTERM)
+    before = transfers()
+    loss = train_step(model, optimizer, batch, args, machine)
+    seen["reads"].append(transfers() - before)
+    seen["compiles"].append(counter("UncachedCompile"))
+    spec = torch_xla._XLAC._get_xla_sharding_spec
+    seen["cuts"] = {
+        n: [spec(p), *(spec(v) for v in optimizer.state[p].values() if v.ndim)] for n, p in model.named_parameters()
+    }
+    seen["last"] = model, machine, batch
+    return loss
+
+
+train.train_step = spy
+try:
+    tpu_train.run_script(tpu_train.main)
+finally:
+    seen["fallbacks"] = [name for name in metrics.counter_names() if name.startswith("aten::")]
+    if "last" in seen:
+        model, machine, batch = seen.pop("last")
+        x = machine.put(machine.parts(batch)[0])["x"]
+        before = set(Path("hlo").glob("*after_optimizations.txt"))
+        with torch.no_grad():
+            logits = model(x)[0]
+        torch_xla.sync(wait=True)
+        graphs = [path.read_text() for path in set(Path("hlo").glob("*after_optimizations.txt")) - before]
+        kinds = r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
+        seen["forward"] = [re.findall(kinds, graph) for graph in graphs]
+    Path("probe.json").write_text(json.dumps(seen))

@@ -167,7 +167,7 @@ def _users_tokenizer(name: str, data: Path) -> Tokenizer:
 
 
 def _vocab(text_bytes: int) -> int:
-    """A power of two near 2.5 * sqrt(bytes). More pieces make the text shorter, but each needs examples to learn from."""
+    """A power of two near 2.5 * sqrt(bytes). More pieces shorten the text, but each needs examples."""
     return int(min(32_768, max(512, 2 ** round(math.log2(2.5 * math.sqrt(text_bytes))))))
 
 

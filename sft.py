@@ -118,7 +118,8 @@ def _split(conversations: list[Chat], tok: Tokenizer, args: Namespace, base_cont
 
 def _plan(args: Namespace, rows: int, width: int, processes: int) -> None:
     """Four passes; but enough steps for a handful of chats to sink in, and fewer passes over a large set."""
-    _flags.fill(args, batch=max(processes, min(rows, 1024 // args.context)), dropout=0.0, weight_decay=0.0)
+    batch = int(_defaults.step_tokens(rows * args.context) / args.context)
+    _flags.fill(args, batch=max(processes, min(rows, batch)), dropout=0.0, weight_decay=0.0)
     _defaults.rates(args, width, 0.5)
     epoch = rows / args.batch
     steps = args.epochs * epoch if args.epochs else max(60, epoch, min(4 * epoch, 2000))

@@ -33,11 +33,15 @@ def budget(args: Namespace) -> float:
     return min(30, 2.5 * args.depth) * 12 * args.depth * args.width**2
 
 
+def step_tokens(tokens: float) -> float:
+    """Tokens in a step, for a run of this many. Few large steps waste data, and many small ones waste time."""
+    return max(1024, tokens ** (2 / 3) / 6)
+
+
 def training(args: Namespace, text_tokens: int, tokens: float, machine: Machine) -> None:
     """The length of the run sets the batch, and the number of passes sets how hard to fight memorising."""
     tokens = args.epochs * text_tokens if args.epochs else min(tokens, _MAX_EPOCHS * text_tokens)
-    batch_tokens = max(1024, tokens ** (2 / 3) / 6)  # few large steps waste data; many small ones waste time
-    rows = 2 ** round(math.log2(max(1, min(batch_tokens, text_tokens / 8) / args.context)))
+    rows = 2 ** round(math.log2(max(1, min(step_tokens(tokens), text_tokens / 8) / args.context)))
     fill(args, batch=max(rows, machine.world * machine.spread))
     fill(args, steps=math.ceil(tokens / args.batch / args.context))
     rates(args, args.width, 0.3 if args.init else 1.0)

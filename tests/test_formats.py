@@ -1,0 +1,26 @@
+"""Files that earlier versions wrote. Never regenerate one: a new format gets a new folder."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import ROOT, log
+
+import train
+from support import checkpoint, corpus
+
+
+@pytest.mark.parametrize("version", sorted(path.name for path in (ROOT / "tests/formats").iterdir()))
+def test_old_files_open_whole_and_resume(version):
+    shutil.copytree(ROOT / "tests/formats" / version, ".", dirs_exist_ok=True)
+    expected = json.loads(Path("expected.json").read_text(encoding="utf-8"))
+    text = corpus.load(Path("tokens"))
+    assert text.tokenizer.decode(text.val) == expected["val"]
+    model, tok, _ = checkpoint.load("run/ckpt_000004.pt")
+    assert tok.encode(expected["text"]) == expected["ids"]
+    logits = model(torch.tensor([expected["ids"]]))[0][0, -1, -8:]
+    assert logits.tolist() == pytest.approx(expected["logits"], abs=1e-4)
+    train.main(["--resume", "--out", "run", "--data", "tokens"])
+    assert [line["loss"] for line in log("run")] == pytest.approx(expected["losses"], abs=1e-3)

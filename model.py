@@ -6,13 +6,14 @@ Each id becomes a vector. A stack of blocks adds to those vectors: attention fet
 feed-forward network works on each position alone. The last vector, compared with every id's own, gives the scores.
 This is exactly transformers' Qwen3 (or Llama, without QK-norm), and tests/test_model.py holds it to that.
 
+Read from `Attention` to `GPT` for the transformer. Its small parts follow, and then faster forms of plain things.
 Shapes: B rows, T positions, C the width, H heads, D the size of a head, V the vocabulary.
 """
 
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +24,7 @@ from torch.utils.checkpoint import checkpoint
 
 @dataclass
 class Config:
+    kind: ClassVar[str] = "gpt"
     vocab: int = 4096
     context: int = 128
     depth: int = 3
@@ -52,21 +54,119 @@ class Config:
         return asdict(self)
 
 
-class Cache:
-    """One layer's keys and values so far. With them a new token costs one position's work, not the whole text's."""
+class Attention(nn.Module):
+    """Each position asks (q), and fetches the values (v) of the earlier ones whose keys (k) match: see `_attend`."""
 
-    def __init__(self) -> None:
-        self.length = 0
-        self.k = self.v = torch.empty(0, 0, 0, 0)  # (B, H, room, D)
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        self.head_size = D = cfg.head_size
+        self.qkv = QKV(cfg.width, (cfg.heads * D, cfg.kv_heads * D, cfg.kv_heads * D))
+        self.out = nn.Linear(cfg.heads * D, cfg.width, bias=False)
+        # QK-norm bounds the attention scores, which lets training take larger steps.
+        self.q_norm = RMSNorm(D, cfg.norm_eps) if cfg.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(D, cfg.norm_eps) if cfg.qk_norm else nn.Identity()
 
-    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        start, self.length = self.length, self.length + k.size(2)
-        if self.length > self.k.size(2):  # double the room, so that copying stays rare
-            self.k = F.pad(self.k if start else k, (0, 0, 0, self.length))
-            self.v = F.pad(self.v if start else v, (0, 0, 0, self.length))
-        self.k[:, :, start : self.length] = k
-        self.v[:, :, start : self.length] = v
-        return self.k[:, :, : self.length], self.v[:, :, : self.length]
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor:
+        B, T, _ = x.shape
+        q, k, v = (part.view(B, T, -1, self.head_size) for part in self.qkv(x))  # (B, T, H, D)
+        q, k = _rotate(self.q_norm(q), cos, sin), _rotate(self.k_norm(k), cos, sin)
+        q, k, v = (part.to(v.dtype).transpose(1, 2) for part in (q, k, v))  # (B, H, T, D)
+        if cache is not None:
+            k, v = cache.extend(k, v)
+        return self.out(_attend_fast(q, k, v, mask).transpose(1, 2).reshape(B, T, -1))
+
+
+class FeedForward(nn.Module):
+    """SwiGLU: one projection gates another."""
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        self.gate = nn.Linear(cfg.width, cfg.ffn_width, bias=False)
+        self.up = nn.Linear(cfg.width, cfg.ffn_width, bias=False)
+        self.down = nn.Linear(cfg.ffn_width, cfg.width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class Block(nn.Module):
+    """Both parts add to x and never replace it, so the gradient has a straight road back through every block."""
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        self.attn_norm, self.attn = RMSNorm(cfg.width, cfg.norm_eps), Attention(cfg)
+        self.ffn_norm, self.ffn = RMSNorm(cfg.width, cfg.norm_eps), FeedForward(cfg)
+        self.dropout = cfg.dropout
+        # With these at zero a new block passes its input on unchanged, so a deep model starts as a shallow one.
+        nn.init.zeros_(self.attn.out.weight)
+        nn.init.zeros_(self.ffn.down.weight)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor:
+        x = x + _dropout(self.attn(self.attn_norm(x), cos, sin, mask, cache), self.dropout, self.training)
+        return x + _dropout(self.ffn(self.ffn_norm(x)), self.dropout, self.training)
+
+
+class GPT(nn.Module):
+    checkpoint_activations = False  # keep only each block's input, and compute the rest again going back
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        self.config = cfg
+        self.embed = nn.Embedding(cfg.vocab, cfg.width)
+        self.rotary = _Rotary(cfg)
+        self.blocks = nn.ModuleList(Block(cfg) for _ in range(cfg.depth))
+        self.norm: nn.Module = RMSNorm(cfg.width, cfg.norm_eps)
+        self.unembed = None if cfg.tied else nn.Linear(cfg.width, cfg.vocab, bias=False)
+        # A table that scores starts small, so that the first guess is an even one.
+        nn.init.normal_(self.embed.weight, std=0.02 if cfg.tied else 0.2)
+        if self.unembed:
+            nn.init.normal_(self.unembed.weight, std=0.002)
+
+    def states(self, x: Tensor, segments: Tensor | None = None, cache: list[Cache] | None = None) -> Tensor:
+        """Ids (B, T) to what the model has made of the text up to each of them (B, T, C)."""
+        start = cache[0].length if cache else 0
+        cos, sin = self.rotary.angles(start, start + x.size(1))
+        mask = _mask(x, start, segments)
+        h = _dropout(self.embed(x.long()), self.config.dropout, self.training)
+        for i, block in enumerate(self.blocks):
+            if self.checkpoint_activations and h.requires_grad:
+                h = checkpoint(block, h, cos, sin, mask, None, use_reentrant=False)
+            else:
+                h = block(h, cos, sin, mask, cache[i] if cache else None)
+        return self.norm(h)
+
+    def forward(
+        self,
+        x: Tensor,  # (B, T) ids
+        y: Tensor | None = None,  # (B, T) the ids that really came next
+        loss_mask: Tensor | None = None,  # (B, T) 1 where y counts
+        *,
+        segments: Tensor | None = None,  # (B, T) which of a packed row's conversations each id belongs to
+        cache: list[Cache] | None = None,  # what came before x: see new_cache
+        shortlist: Tensor | None = None,  # (N,) score these ids only; y is then a place in this list
+        boost: Tensor | None = None,  # (N,) added to their logits: see train.with_shortlist
+        label_smoothing: float = 0.0,
+    ) -> tuple[Any, Any]:
+        """Without y: the logits (B, T, V) and None; with a cache, the last position's only. With y: None and loss."""
+        h = self.states(x, segments, cache)
+        table = (self.unembed or self.embed).weight  # (V, C)
+        if y is None:
+            return F.linear(h[:, -1:] if cache else h, table), None
+        if shortlist is not None:
+            table = table.index_select(0, shortlist)
+        return None, _loss(h, table, y, loss_mask, boost, label_smoothing)
+
+    def new_cache(self) -> list[Cache]:
+        return [Cache() for _ in self.blocks]
+
+    def num_params(self) -> int:
+        return sum(p.numel() for p in self.parameters())
+
+    def flops_per_token(self) -> int:
+        """A weight costs a multiply and an add going forward, and twice that going back. Attention costs the rest."""
+        cfg = self.config
+        weights = sum(p.numel() for p in self.blocks.parameters() if p.ndim > 1) + cfg.vocab * cfg.width
+        return 6 * weights + 6 * cfg.depth * cfg.heads * cfg.head_size * cfg.context
 
 
 class RMSNorm(nn.Module):
@@ -81,6 +181,25 @@ class RMSNorm(nn.Module):
         if x.is_cpu and x.requires_grad and not torch.compiler.is_compiling():
             return _CpuRMSNorm.apply(x, self.weight, self.eps)
         return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
+
+
+class _Rotary(nn.Module):
+    """Positions as angles. Each pair of a head's channels turns at its own speed, like the hands of a clock."""
+
+    cos: Tensor
+    sin: Tensor
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        speeds = 1 / cfg.rope_base ** (torch.arange(0, cfg.head_size, 2) / cfg.head_size)
+        angles = torch.arange(cfg.context)[:, None, None] * speeds  # (context, 1, D / 2)
+        self.register_buffer("cos", torch.cat([angles.cos(), angles.cos()], -1), persistent=False)
+        self.register_buffer("sin", torch.cat([-angles.sin(), angles.sin()], -1), persistent=False)
+
+    def angles(self, start: int, end: int) -> tuple[Tensor, Tensor]:
+        if end > len(self.cos):
+            raise ValueError(f"{end} tokens do not fit the model's context of {len(self.cos)}")
+        return self.cos[start:end], self.sin[start:end]
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -102,155 +221,64 @@ class QKV(nn.Linear):
         return F.linear(x, self.weight).split(self.sizes, -1)
 
 
-class Attention(nn.Module):
-    def __init__(self, cfg: Config) -> None:
-        super().__init__()
-        self.head_size = D = cfg.head_size
-        self.qkv = QKV(cfg.width, (cfg.heads * D, cfg.kv_heads * D, cfg.kv_heads * D))
-        self.out = nn.Linear(cfg.heads * D, cfg.width, bias=False)
-        # QK-norm bounds the attention scores, which lets training take larger steps.
-        self.q_norm = RMSNorm(D, cfg.norm_eps) if cfg.qk_norm else nn.Identity()
-        self.k_norm = RMSNorm(D, cfg.norm_eps) if cfg.qk_norm else nn.Identity()
+class Cache:
+    """One layer's keys and values so far. With them a new token costs one position's work, not the whole text's."""
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor:
-        B, T, _ = x.shape
-        q, k, v = (part.view(B, T, -1, self.head_size) for part in self.qkv(x))
-        q, k = _rotate(self.q_norm(q), cos, sin), _rotate(self.k_norm(k), cos, sin)
-        q, k, v = (part.to(v.dtype).transpose(1, 2) for part in (q, k, v))  # (B, H, T, D)
-        if cache is not None:
-            k, v = cache.extend(k, v)
-        return self.out(_attend(q, k, v, mask).transpose(1, 2).reshape(B, T, -1))
+    def __init__(self) -> None:
+        self.length = 0
+        self.k = self.v = torch.empty(0, 0, 0, 0)  # (B, H, room, D)
+
+    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        start, self.length = self.length, self.length + k.size(2)
+        if self.length > self.k.size(2):  # double the room, so that copying stays rare
+            self.k = F.pad(self.k if start else k, (0, 0, 0, self.length))
+            self.v = F.pad(self.v if start else v, (0, 0, 0, self.length))
+        self.k[:, :, start : self.length] = k
+        self.v[:, :, start : self.length] = v
+        return self.k[:, :, : self.length], self.v[:, :, : self.length]
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
+def _dropout(x: Tensor, share: float, training: bool) -> Tensor:
+    return F.dropout(x, share) if training and share else x
+
+
+def _mask(x: Tensor, start: int, segments: Tensor | None) -> Any:
+    """Who sees whom. None stands for the usual rule: a position sees itself and all before it."""
+    (B, T), device = x.shape, x.device
+    if segments is None:  # only several new ids after cached ones need the rule spelled out
+        return torch.ones(T, start + T, dtype=torch.bool, device=device).tril(start) if start and T > 1 else None
+
+    def sees(row: Tensor, head: Any, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (segments[row, query] == segments[row, key])  # earlier, and in the same conversation
+
+    if x.is_cuda and torch.compiler.is_compiling():  # a compiled GPU kernel can skip the blocks that nobody sees
+        return flex.create_block_mask(sees, B, None, T, T, device)
+    places = torch.arange(T, device=device)
+    return sees(torch.arange(B, device=device).view(B, 1, 1, 1), None, places[:, None], places)  # (B, 1, T, T)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     """Each position takes a mean of the values that it may see, weighted by how well their keys match its query."""
-    H, T, D = q.shape[1:]
-    if T > 1 and k.size(1) != H:  # not every fused kernel can share a key-value head among a group
-        k, v = (part[:, :, None].expand(-1, -1, H // k.size(1), -1, -1).flatten(1, 2) for part in (k, v))
-    if isinstance(mask, flex.BlockMask):
-        return flex.flex_attention(q, k, v, block_mask=mask)
-    if not (q.device.type == "xla" or (q.is_cpu and q.dtype == torch.bfloat16 and q.requires_grad and T <= 512)):
-        causal = mask is None and T > 1
-        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=k.size(1) != H)
-    # What those kernels compute. This plain form is the faster one on a CPU in bfloat16, and XLA can cut it by head.
+    T, D = q.shape[2:]
     mask = torch.ones(T, T, dtype=torch.bool, device=q.device).tril() if mask is None else mask
     scores = torch.einsum("bhqd,bhkd->bhqk", q * D**-0.5, k)  # (B, H, T, T)
     weights = (scores + torch.where(mask, 0.0, -torch.inf).to(q.dtype)).softmax(-1)
     return torch.einsum("bhqk,bhkd->bhqd", weights.to(v.dtype), v)
 
 
-def _packed_mask(segments: Tensor, sparse: bool) -> Any:
-    """Who sees whom in packed rows: a (B, 1, T, T) table, or for a compiled GPU kernel, the blocks that it may skip."""
-
-    def sees(row: Tensor, head: Any, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (segments[row, query] == segments[row, key])
-
-    (B, T), device = segments.shape, segments.device
-    if sparse:
-        return flex.create_block_mask(sees, B, None, T, T, device)
-    places = torch.arange(T, device=device)
-    return sees(torch.arange(B, device=device).view(B, 1, 1, 1), None, places[:, None], places)
+# The rest is for speed: each equals a plain form, and tests/test_model.py shows that. Skip it on a first reading.
 
 
-class FeedForward(nn.Module):
-    """SwiGLU: one projection gates another."""
-
-    def __init__(self, cfg: Config) -> None:
-        super().__init__()
-        self.gate = nn.Linear(cfg.width, cfg.ffn_width, bias=False)
-        self.up = nn.Linear(cfg.width, cfg.ffn_width, bias=False)
-        self.down = nn.Linear(cfg.ffn_width, cfg.width, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(F.silu(self.gate(x)) * self.up(x))
-
-
-class Block(nn.Module):
-    def __init__(self, cfg: Config) -> None:
-        super().__init__()
-        self.attn_norm, self.attn = RMSNorm(cfg.width, cfg.norm_eps), Attention(cfg)
-        self.ffn_norm, self.ffn = RMSNorm(cfg.width, cfg.norm_eps), FeedForward(cfg)
-        self.dropout = cfg.dropout
-        # With these at zero a new block passes its input on unchanged, so a deep model starts as a shallow one.
-        nn.init.zeros_(self.attn.out.weight)
-        nn.init.zeros_(self.ffn.down.weight)
-
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor:
-        x = x + F.dropout(self.attn(self.attn_norm(x), cos, sin, mask, cache), self.dropout, self.training)
-        return x + F.dropout(self.ffn(self.ffn_norm(x)), self.dropout, self.training)
-
-
-class GPT(nn.Module):
-    cos: Tensor
-    sin: Tensor
-    checkpoint_activations = False  # keep only each block's input, and compute the rest again going back
-
-    def __init__(self, cfg: Config) -> None:
-        super().__init__()
-        self.config = cfg
-        self.embed = nn.Embedding(cfg.vocab, cfg.width)
-        self.blocks = nn.ModuleList(Block(cfg) for _ in range(cfg.depth))
-        self.norm = RMSNorm(cfg.width, cfg.norm_eps)
-        self.unembed = None if cfg.tied else nn.Linear(cfg.width, cfg.vocab, bias=False)
-        # A table that scores starts small, so that the first guess is an even one.
-        nn.init.normal_(self.embed.weight, std=0.02 if cfg.tied else 0.2)
-        if self.unembed:
-            nn.init.normal_(self.unembed.weight, std=0.002)
-        speeds = 1 / cfg.rope_base ** (torch.arange(0, cfg.head_size, 2) / cfg.head_size)
-        angles = torch.arange(cfg.context)[:, None, None] * speeds  # (context, 1, D / 2)
-        self.register_buffer("cos", torch.cat([angles.cos(), angles.cos()], -1), persistent=False)
-        self.register_buffer("sin", torch.cat([-angles.sin(), angles.sin()], -1), persistent=False)
-
-    def forward(
-        self,
-        x: Tensor,  # (B, T) ids
-        y: Tensor | None = None,  # (B, T) the ids that really came next
-        loss_mask: Tensor | None = None,  # (B, T) 1 where y counts
-        *,
-        segments: Tensor | None = None,  # (B, T) which of a packed row's conversations each id belongs to
-        cache: list[Cache] | None = None,
-        shortlist: Tensor | None = None,  # (N,) score these ids only; y is then a place in this list
-        boost: Tensor | None = None,  # (N,) added to their logits: see train.with_shortlist
-        label_smoothing: float = 0.0,
-    ) -> tuple[Any, Any]:
-        """Without y: the logits (B, T, V) and None; with a cache, the last position's only. With y: None and loss."""
-        start = cache[0].length if cache else 0
-        T, end = x.size(1), start + x.size(1)
-        if end > self.config.context:
-            raise ValueError(f"{end} tokens do not fit the model's context of {self.config.context}")
-        mask = None  # a position sees itself and all before it, unless a mask says otherwise
-        if segments is not None:
-            mask = _packed_mask(segments, sparse=x.is_cuda and torch.compiler.is_compiling())
-        elif start and T > 1:
-            mask = torch.ones(T, end, dtype=torch.bool, device=x.device).tril(start)
-
-        h = F.dropout(self.embed(x.long()), self.config.dropout, self.training)  # (B, T, C)
-        cos, sin = self.cos[start:end], self.sin[start:end]
-        for i, block in enumerate(self.blocks):
-            if self.checkpoint_activations and h.requires_grad:
-                h = checkpoint(block, h, cos, sin, mask, None, use_reentrant=False)
-            else:
-                h = block(h, cos, sin, mask, cache[i] if cache else None)
-        h = self.norm(h[:, -1:] if cache else h)
-
-        table = (self.unembed or self.embed).weight  # (V, C)
-        if y is None:
-            return F.linear(h, table), None
-        if shortlist is not None:
-            table = table.index_select(0, shortlist)
-        return None, _loss(h, table, y, loss_mask, boost, label_smoothing)
-
-    def new_cache(self) -> list[Cache]:
-        return [Cache() for _ in self.blocks]
-
-    def num_params(self) -> int:
-        return sum(p.numel() for p in self.parameters())
-
-    def flops_per_token(self, scored: int = 0) -> int:
-        """A weight costs a multiply and an add going forward, and twice that going back. Attention costs the rest."""
-        cfg = self.config
-        weights = sum(p.numel() for p in self.blocks.parameters() if p.ndim > 1) + (scored or cfg.vocab) * cfg.width
-        return 6 * weights + 6 * cfg.depth * cfg.heads * cfg.head_size * cfg.context
+def _attend_fast(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
+    """`_attend`, by the best kernel for the device."""
+    H, T = q.shape[1:3]
+    if T > 1 and k.size(1) != H:  # not every fused kernel can share a key-value head among a group
+        k, v = (part[:, :, None].expand(-1, -1, H // k.size(1), -1, -1).flatten(1, 2) for part in (k, v))
+    if isinstance(mask, flex.BlockMask):
+        return flex.flex_attention(q, k, v, block_mask=mask)
+    if q.is_xla or (q.requires_grad and q.is_cpu and q.dtype == torch.bfloat16 and T <= 512):
+        return _attend(q, k, v, mask)  # XLA can cut this by head, and a CPU's fused bfloat16 gradient is slow
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None and T > 1, enable_gqa=k.size(1) != H)
 
 
 def _loss(h: Tensor, table: Tensor, y: Tensor, mask: Tensor | None, boost: Tensor | None, smoothing: float) -> Tensor:

@@ -110,7 +110,9 @@ def stream(
 
 def text_prompt(tok: Tokenizer, text: str, opening: str = "") -> list[int]:
     """A text starts as documents did in training. With no text, `opening` stands for the end of a paragraph."""
-    return tok.encode(opening) if opening and not text else [tok["<|endoftext|>"], *tok.encode(text)]
+    if not text:
+        return tok.encode(opening) or [tok["<|endoftext|>"]]
+    return tok.encode(tok.spec.get("text_start", "<|endoftext|>"), allow_special=True) + tok.encode(text)
 
 
 def chat_prompt(tok: Tokenizer, chat: Chat, context: int) -> list[int]:

@@ -2,6 +2,7 @@
 
     python sft.py --base runs/base/ckpt_final.pt                        # on questions about Python's library
     python sft.py --base runs/base/ckpt_final.pt --chats my_chats.csv   # on your own
+    python sft.py --base runs/base/ckpt_final.pt --show                 # look at one packed row
 
 It is pretraining again, on conversations, with two differences. Only the assistant's tokens count in the loss: the
 model is to write replies, not questions. And conversations differ in length, so several are packed into each row,
@@ -16,6 +17,7 @@ from __future__ import annotations
 
 import bisect
 import hashlib
+import itertools
 import json
 import math
 from argparse import Namespace
@@ -27,7 +29,7 @@ import numpy as np
 import torch
 
 from support import _defaults, _flags, chats, checkpoint, demo, files
-from support._console import command, note, run_script
+from support._console import command, note, run_script, show
 from support._run import Run
 from support.machine import Machine
 from tokenizer import Chat, Tokenizer
@@ -116,14 +118,14 @@ def _split(conversations: list[Chat], tok: Tokenizer, args: Namespace, base_cont
     return rows, chat_rows(val, args.context) if val else None
 
 
-def _plan(args: Namespace, rows: int, width: int, processes: int) -> None:
-    """Four passes; but enough steps for a handful of chats to sink in, and fewer passes over a large set."""
-    batch = int(_defaults.step_tokens(rows * args.context) / args.context)
-    _flags.fill(args, batch=max(processes, min(rows, batch)), dropout=0.0, weight_decay=0.0)
-    _defaults.rates(args, width, 0.5)
-    epoch = rows / args.batch
-    steps = args.epochs * epoch if args.epochs else max(60, epoch, min(4 * epoch, 2000))
-    _flags.fill(args, steps=math.ceil(steps))
+def _show_row(rows: Rows, tok: Tokenizer) -> None:
+    """For --show: one row, a conversation a line, with the tokens that are learned in [brackets]."""
+    row = {name: tensor[0].tolist() for name, tensor in rows.take(np.array([rows.size * 3 // 4])).items()}
+    ids, learned = row["x"] + row["y"][-1:], [0, *row["loss_mask"]]
+    tokens = zip(row["segments"] + row["segments"][-1:], learned, ids, strict=True)
+    for segment, some in itertools.groupby(tokens, key=lambda token: token[0]):
+        runs = [(learn, tok.decode(t[2] for t in run)) for learn, run in itertools.groupby(some, key=lambda t: t[1])]
+        show("".join(f"[{text}]" if learn else text for learn, text in runs) if segment else "(padding)")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -144,7 +146,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise ValueError(f"{(changed or ['--chats'])[0]} has changed since this run began: put it back, or start anew")
 
     train, val = _split([chat for found in read.values() for chat in found], tok, args, model.config.context)
-    _plan(args, train.size, model.config.width, machine.world)
+    if args.show:
+        return _show_row(train, tok)
+    if tok.imported:
+        _defaults.imported(args, model.config.width)
+    _defaults.fine_tuning(args, train.size, model.config.width, machine.world)
     model = checkpoint.resized(model, context=max(args.context, model.config.context), dropout=args.dropout)
     fit(model, train, val, Run(args, machine, tok, {"chat": True, "sources": sources}, content if last else None))
     final = Path(args.out) / "ckpt_final.pt"

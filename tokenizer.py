@@ -41,14 +41,15 @@ _CHAT_FORMAT = {
 
 
 class Tokenizer:
-    """A sentencepiece model, its markers and its chat format. `spec` is what tokenizer.json holds."""
+    """The pieces, the markers and the chat format. `spec` is what tokenizer.json holds."""
 
     def __init__(self, spec: dict[str, Any]) -> None:
         if spec["flatgpt_tokenizer"] > _FORMAT:
             raise ValueError("this tokenizer comes from a newer flatgpt: update this one with `git pull`")
         self.spec = spec
         self.markers: dict[str, int] = spec["markers"]
-        self._pieces = _SentencePieces(base64.b64decode(spec["sentencepiece"]), self.markers)
+        self.imported = "huggingface" in spec  # with its model, by extras/from_hf.py
+        self._pieces = _ImportedPieces(spec) if self.imported else _SentencePieces(spec)
         # Each id's bytes. Markers have none, so these lengths add up to the text's: bits per byte relies on that.
         added = max(self.markers.values()) + 1 - len(self._pieces.table)
         self.token_bytes: list[bytes] = self._pieces.table + [b""] * added
@@ -58,7 +59,7 @@ class Tokenizer:
         return len(self.token_bytes)
 
     def __getitem__(self, marker: str) -> int:
-        return self.markers[marker]
+        return self.markers[self.spec.get("aliases", {}).get(marker, marker)]  # an imported model has its own names
 
     def encode(self, text: str, allow_special: bool = False) -> list[int]:
         """Unless allowed, a "<|end|>" in the text stays text: a user cannot forge the end of a turn."""
@@ -99,16 +100,23 @@ class Tokenizer:
         if form["system"] and not (chat and chat[0]["role"] == "system"):
             chat = [{"role": "system", "content": form["system"]}, *chat]
         ids = self.encode(form["start"], allow_special=True)
-        mask = [0] * len(ids)
+        mask: list[int] = []
         for turn in chat:
-            opening, closing = (self.encode(part, allow_special=True) for part in form["roles"][turn["role"]])
-            text = self.encode(turn["content"])
-            learn = int(turn["role"] == "assistant")
-            ids += opening + text + closing
-            mask += [0] * len(opening) + [learn] * (len(text) + 1) + [0] * (len(closing) - 1)
+            opening, closing = form["roles"][turn["role"]]
+            first = len(ids) + len(self.encode(opening, allow_special=True))
+            ids += self._between(opening, turn["content"], closing)
+            if turn["role"] == "assistant":  # from its text up to the first id of the closing, which ends the reply
+                last = len(ids) - len(self.encode(closing, allow_special=True))
+                mask += [int(first <= place <= last) for place in range(len(mask), len(ids))]
         if prompt:
             ids += self.encode(form["roles"]["assistant"][0], allow_special=True)
         return ids, mask + [0] * (len(ids) - len(mask))
+
+    def _between(self, opening: str, text: str, closing: str) -> list[int]:
+        """An imported format has plain text beside its markers ("<|im_start|>user\\n"), which merges with the turn's."""
+        *before, head = self._marker_pattern.split(opening)
+        tail, *after = self._marker_pattern.split(closing)
+        return self.encode("".join(before), True) + self.encode(head + text + tail) + self.encode("".join(after), True)
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab: int, kind: str = "bpe") -> Tokenizer:
@@ -166,8 +174,9 @@ class Tokenizer:
 class _SentencePieces:
     """Plain text to ids, and each id's bytes, with the corners of sentencepiece smoothed over."""
 
-    def __init__(self, model: bytes, markers: dict[str, int]) -> None:
-        sp = self.sp = spm.SentencePieceProcessor.from_proto(model)
+    def __init__(self, spec: dict[str, Any]) -> None:
+        sp = self.sp = spm.SentencePieceProcessor.from_proto(base64.b64decode(spec["sentencepiece"]))
+        markers = spec["markers"]
         self.table = [b"" if sp.id_to_piece(i) in markers else self._bytes_of(i) for i in range(len(sp))]
         self.byte_ids = [i for i in range(len(sp)) if sp.is_byte(i)]
         self.adds_space = sp.normalize("a").startswith("\u2581")  # a user's own model may put one before each text
@@ -195,6 +204,22 @@ class _SentencePieces:
         if self.byte_ids:
             return [self.byte_ids[byte] for byte in text.encode()]
         return [self.sp.piece_to_id(char) for char in text]
+
+
+class _ImportedPieces:
+    """The same for a Hugging Face tokenizer."""
+
+    def __init__(self, spec: dict[str, Any]) -> None:
+        try:
+            import tokenizers
+        except ImportError:
+            raise ValueError("an imported model needs tokenizers, which is optional: pip install tokenizers") from None
+        self.inner = tokenizers.Tokenizer.from_str(spec["huggingface"])
+        self.inner.encode_special_tokens = True  # which means: as text
+        self.table, self.adds_space = [bytes.fromhex(piece) for piece in spec["bytes"]], spec["adds_space"]
+
+    def encode(self, text: str) -> list[int]:
+        return self.inner.encode(text.encode(errors="replace").decode(), add_special_tokens=False).ids if text else []
 
 
 if __name__ == "__main__":

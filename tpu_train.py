@@ -97,8 +97,8 @@ class XlaMachine(Machine):
         return f"a {self.spread} x {self.model_shards} mesh of {xr.device_type()} devices in {str(self.dtype)[6:]}"
 
     def check(self, config: Config, batch: int | None) -> None:
-        for what, size in [("key-value heads", config.kv_heads), ("feed-forward channels", config.ffn_width)]:
-            if size % self.model_shards:
+        for what, name in [("key-value heads", "kv_heads"), ("feed-forward channels", "ffn_width")]:
+            if (size := getattr(config, name, config.width)) % self.model_shards:
                 raise ValueError(f"{size} {what} cannot be cut in {self.model_shards}: change --mesh, or the model")
         if batch and batch % self.spread:
             raise ValueError(f"a batch of {batch} rows cannot be cut in {self.spread}: change --mesh or --batch")

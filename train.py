@@ -82,7 +82,7 @@ def make_optimizer(model: GPT, args: Namespace) -> torch.optim.Optimizer:
     for name, p in model.named_parameters():
         is_matrix = p.ndim == 2 and "embed" not in name
         peak = args.lr if is_matrix else args.lr_embed
-        if name == "embed.weight" and not model.config.tied:
+        if name == "embed.weight" and model.unembed is not None:
             peak *= 6  # a row of this table learns only when its id comes up, so it has to learn fast
         decay = args.weight_decay * args.lr / peak if p.ndim == 2 and peak else 0.0  # all shrink at the same pace
         groups.setdefault((peak, decay, not is_matrix), []).append(p)
@@ -187,7 +187,7 @@ def with_shortlist(batch: Batch, vocab: int, rng: np.random.Generator) -> Batch:
 
 def _tokens_per_second(text: corpus.Corpus, machine: Machine, config: Config, args: Namespace) -> float:
     """For --minutes: time a few seconds of real steps, on a model that is then thrown away."""
-    model = GPT(config)
+    model = checkpoint.new_model(config)
     wrapped, rows = machine.prepare(model, args), text_rows(text.train, args.context)
     optimizer, ends = make_optimizer(model, args), [0.0]
     while machine.once(lambda: len(ends) < 5 or ends[-1] - ends[2] < 2):  # the first two steps only warm up
@@ -205,6 +205,8 @@ def _new_model(args: Namespace, machine: Machine) -> tuple[GPT, corpus.Corpus, N
     if args.init:
         start, tok, _ = checkpoint.load(args.init, args.data)
         _flags.adopt(args, start.config)
+        if tok.imported:
+            _defaults.imported(args, start.config.width)
     else:
         machine.check(_defaults.shape(Namespace(**vars(args)), 1), args.batch)  # refuse bad sizes before the long work
     text = corpus.shared(args, machine.once(lambda: corpus.prepare(args, tok).about))
@@ -213,7 +215,7 @@ def _new_model(args: Namespace, machine: Machine) -> tuple[GPT, corpus.Corpus, N
     config = start.config if start else _defaults.shape(args, len(text.tokenizer))
     _defaults.training(args, len(text.train), _defaults.budget(args), machine)
     torch.manual_seed(args.seed)
-    model = GPT(dataclasses.replace(config, context=args.context, dropout=args.dropout))
+    model = checkpoint.new_model(dataclasses.replace(config, context=args.context, dropout=args.dropout))
     if start:
         model.load_state_dict(start.state_dict())
     return model, text, args

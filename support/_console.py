@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import io
 import os
 import re
@@ -47,10 +48,20 @@ def progress(**options: Any) -> tqdm[Any]:
 def command(script: str, *arguments: object) -> str:
     """A command for the user to type next, quoted for their shell."""
     quote = subprocess.list2cmdline if os.name == "nt" else shlex.join
-    python = "python"
+    installed = "flatgpt.support._launcher" in sys.modules
+    start = f"flatgpt {script}" if installed else f"python {script}.py"
     if "--resume" in arguments and (processes := os.environ.get("LOCAL_WORLD_SIZE")):
-        python = f"torchrun --nproc-per-node {processes}"
-    return f"{python} {script}.py {quote([str(a) for a in arguments])}".strip()
+        start = f"torchrun --nproc-per-node {processes} " + (f"--no-python {start}" if installed else f"{script}.py")
+    return f"{start} {quote([str(a) for a in arguments])}".strip()
+
+
+def need(module: str, package: str = "") -> Any:
+    """Import an optional library, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError:
+        package = package or module.partition(".")[0]
+        raise ValueError(f"this needs {package}, which is optional: pip install {package}") from None
 
 
 def run_script(main: Callable[[], object]) -> None:

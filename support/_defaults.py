@@ -10,7 +10,7 @@ from argparse import Namespace
 from collections.abc import Callable
 
 from model import Config
-from support import _flags
+from support import _flags, checkpoint
 from support._console import note
 from support._flags import fill
 from support.corpus import Corpus
@@ -21,8 +21,13 @@ _MAX_EPOCHS = 8  # unless --steps or --epochs asks for more
 
 def shape(args: Namespace, vocab: int) -> Config:
     """The depth sets the rest of the shape. `fill` leaves alone what the user has chosen."""
-    fill(args, depth=2, tied=False, qk_norm=True)
+    fill(args, model="gpt", depth=2)
     fill(args, width=64 * args.depth, context=min(1024, 128 * max(1, args.depth // 2)))
+    if args.model != "gpt":
+        if given := [name for name in _flags.SHAPE[2:] if getattr(args, name) is not None]:
+            raise ValueError(f"--{given[0].replace('_', '-')} does not apply to --model {args.model}: leave it out")
+        return checkpoint.config_class(args.model)(vocab, args.context, args.depth, args.width)
+    fill(args, tied=False, qk_norm=True)
     fill(args, heads=max(h for h in range(1, max(2, args.width // 64) + 1) if h == 1 or args.width % (2 * h) == 0))
     fill(args, kv_heads=args.heads)
     return Config(vocab, args.context, **{name: getattr(args, name) for name in _flags.SHAPE})
@@ -51,8 +56,24 @@ def training(args: Namespace, text_tokens: int, tokens: float, machine: Machine)
     fill(args, dropout=0.1 if args.steps > 4 * epoch else 0.0)
 
 
+def fine_tuning(args: Namespace, rows: int, width: int, processes: int) -> None:
+    """Four passes; but enough steps for a handful of chats to sink in, and fewer passes over a large set."""
+    batch = int(step_tokens(rows * args.context) / args.context)
+    fill(args, batch=max(processes, min(rows, batch)), dropout=0.0, weight_decay=0.0)
+    rates(args, width, 0.5)
+    epoch = rows / args.batch
+    fill(args, steps=math.ceil(args.epochs * epoch if args.epochs else max(60, epoch, min(4 * epoch, 2000))))
+
+
+def imported(args: Namespace, width: int) -> None:
+    """A model that took trillions of tokens to train needs small steps, by the optimizer that it was trained with."""
+    fill(args, optimizer="adamw", weight_decay=0.0, dropout=0.0)
+    rates(args, width, 0.3)
+
+
 def rates(args: Namespace, width: int, scale: float) -> None:
     """Muon's step has the same effect at any width. AdamW's adds up over the width, so it shrinks as that grows."""
+    fill(args, optimizer="muon")
     adam = 0.006 * (128 / width) ** 0.5
     lr, lr_embed = {"muon": (0.015, adam), "adamw": (adam / 3, adam), "sgd": (0.3, 0.3)}[args.optimizer]
     fill(args, lr=round(lr * scale, 6), lr_embed=round(lr_embed * scale, 6))

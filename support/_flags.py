@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from support import files
+from support import checkpoint, files
 
 # These change where and how a run computes, but not its updates.
 _FREE_ON_RESUME = {"data", "out", "device", "dtype", "compile", "micro_batch", "save_every", "keep", "resume"}
-_FREE_ON_RESUME |= {"checkpoint_activations", "mesh", "chats"}  # chats may move: sft.py compares their content
+_FREE_ON_RESUME |= {"checkpoint_activations", "mesh", "show", "chats"}  # chats may move: sft.py compares their content
 _NOT_ON_TPU = ("device", "compile", "checkpoint_activations", "minutes")
 SHAPE = ("depth", "width", "heads", "kv_heads", "tied", "qk_norm")
 
@@ -65,7 +65,14 @@ def _mesh(text: str) -> list[int]:
     return [count(part) for part in text.split(",")]
 
 
-def _add_machine(parser: Parser) -> None:
+def add_reading(group: Any) -> None:
+    add = group.add_argument
+    add("--field", help="the column or key that holds a table's text (text)")
+    add("--split", choices=["files", "lines"], help="a document is a file or row, or a line (files)")
+    add("--encoding", type=encoding, help="of the files that are not Unicode, such as cp1252")
+
+
+def add_machine(parser: Parser) -> None:
     add = parser.add_argument_group("machine").add_argument
     add("--data", default="data", metavar="DIR", help="the folder of token files and downloads (data)")
     add("--device", help="cpu, cuda, cuda:1 or mps (the best here)")
@@ -80,7 +87,7 @@ def _add_training(parser: Parser, out: str) -> None:
     add("--context", type=count, help="tokens in a row")
     add("--batch", type=count, help="rows in a step, over all devices")
     add("--micro-batch", type=count, help="rows at a time on a device: fewer need less memory, for the same update")
-    add("--optimizer", default="muon", choices=["muon", "adamw", "sgd"], help="for the matrices (muon)")
+    add("--optimizer", choices=["muon", "adamw", "sgd"], help="for the matrices (muon; adamw for an imported model)")
     add("--lr", type=positive, help="the matrices' peak learning rate")
     add("--lr-embed", type=amount, help="the peak learning rate of the embeddings and gains")
     add("--weight-decay", type=amount, help="each step shrinks the weights by this times the rate")
@@ -99,23 +106,22 @@ def _add_training(parser: Parser, out: str) -> None:
     add("--save-every", type=count, metavar="STEPS", help="besides every three minutes, and on Ctrl-C")
     add("--keep", type=count, default=3, help="how many of those checkpoints to keep (3)")
     add("--resume", action="store_true", help="continue the run in --out, with the settings that it began with")
-    _add_machine(parser)
+    add_machine(parser)
 
 
 def pretraining(doc: str | None, tpu: bool = False) -> Parser:
     parser = Parser(doc)
-    add = parser.add_argument_group("text").add_argument
+    group = parser.add_argument_group("text")
+    add = group.add_argument
     paths: dict[str, Any] = {"nargs": "+", "metavar": "PATH", "type": files.absolute}
     add("--text", **paths, help="files, folders or addresses (what --data holds, else Python's library)")
     add("--val-text", **paths, help="text to score on (passages held out of --text)")
-    add("--field", help="the column or key that holds a table's text (text)")
-    add("--split", choices=["files", "lines"], help="a document is a file or row, or a line (files)")
-    add("--encoding", type=encoding, help="of the files that are not Unicode, such as cp1252")
+    add_reading(group)
     add("--limit", type=count, metavar="N", help="stop after N documents")
     add("--tokenizer", type=_tokenizer, help="bpe, unigram, char or a sentencepiece .model file (bpe)")
     add("--vocab", type=number(int, lambda n: 1 <= n <= 2**20, "from 1 to 1048576"), help="ids, markers included")
     add = parser.add_argument_group("model").add_argument
-    add("--model", default="gpt", choices=["gpt"])
+    add("--model", choices=list(checkpoint.KINDS), help="gpt, or the attention-free one in extras/relm.py (gpt)")
     add("--minutes", type=positive, help="time this machine, and choose the size and the steps to take this long")
     add("--depth", type=count, help="layers; sets the width, heads and rates unless they are given")
     add("--width", type=count)
@@ -140,6 +146,7 @@ def fine_tuning(doc: str | None) -> Parser:
     add("--base", type=files.absolute, metavar="CKPT", help="the checkpoint to start from")
     add("--chats", nargs="+", type=files.absolute, metavar="PATH", help="files or addresses (data/chats.jsonl)")
     add("--encoding", type=encoding, help="of the files that are not Unicode, such as cp1252")
+    add("--show", action="store_true", help="print one packed row, with what is learned in [brackets], and stop")
     add("--val-frac", type=fraction, default=0.03, help="the share of the chats to hold out (0.03)")
     _add_training(parser, "runs/chat")
     return parser
@@ -160,13 +167,13 @@ def sampling(doc: str | None) -> Parser:
     add("--repetition-penalty", type=positive, default=1.0, help="above 1, tokens already seen are less likely (1)")
     add("--samples", type=count, default=1, help="how many texts to draw, in one batch (1)")
     add("--seed", type=whole, help="repeats a draw (a new one each time)")
-    _add_machine(parser)
+    add_machine(parser)
     return parser
 
 
 def parse_run(parser: Parser, argv: Sequence[str] | None) -> tuple[argparse.Namespace, Path | None]:
     """A trainer's settings, and with --resume the checkpoint to go on from, whose settings they then are."""
-    from support import _run, checkpoint, machine
+    from support import _run, machine
 
     args = parser.parse_args(argv)
     if hasattr(args, "mesh") and (given := [name for name in _NOT_ON_TPU if getattr(args, name)]):
@@ -198,10 +205,11 @@ def parse_run(parser: Parser, argv: Sequence[str] | None) -> tuple[argparse.Name
 
 def adopt(args: argparse.Namespace, config: Any) -> None:
     """With --init, the shape and the tokenizer are the checkpoint's."""
-    for name in (*SHAPE, "tokenizer", "vocab"):
-        if getattr(args, name) not in (None, getattr(config, name, None)):
+    theirs = {"model": config.kind} | {name: getattr(config, name, None) for name in SHAPE}
+    for name, value in (theirs | {"tokenizer": None, "vocab": config.vocab}).items():
+        if getattr(args, name) not in (None, value):
             raise ValueError(f"--{name.replace('_', '-')} differs from the checkpoint of --init: leave it out")
-    fill(args, context=config.context, **{name: getattr(config, name) for name in SHAPE})
+    fill(args, context=min(config.context, 1024), **theirs)
 
 
 def fill(args: argparse.Namespace, **defaults: Any) -> None:

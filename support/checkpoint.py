@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import importlib
 import pickle
 import warnings
 import zipfile
@@ -16,12 +18,24 @@ from support import files
 from tokenizer import Tokenizer
 
 _FORMAT = 1
+KINDS = {"gpt": ("model", "GPT"), "relm": ("extras.relm", "ReLM")}  # each module has a Config and this class
+
+
+def config_class(kind: str) -> Any:
+    if kind not in KINDS:
+        raise ValueError(f"this flatgpt has no model of the kind {kind!r}: update it with `git pull`")
+    return importlib.import_module(KINDS[kind][0]).Config
+
+
+def new_model(config: Config) -> GPT:
+    module, name = KINDS[config.kind]
+    return getattr(importlib.import_module(module), name)(config)
 
 
 def save(path: Path, config: Config, weights: dict[str, Tensor], tok: Tokenizer, step: int, **more: Any) -> None:
     if not all(tensor.isfinite().all() for tensor in weights.values()):
         raise ValueError(f"the weights are not finite at step {step}, so they were not saved: try a lower --lr")
-    content = {"format": _FORMAT, "kind": "gpt", "config": config.to_dict(), "model": weights, "step": step}
+    content = {"format": _FORMAT, "kind": config.kind, "config": config.to_dict(), "model": weights, "step": step}
     with files.replacing(path) as file:
         try:
             torch.save(content | {"tokenizer": tok.spec, "chat": False} | more, file)
@@ -61,7 +75,7 @@ def load(path: str | Path, data: str | Path = "data") -> tuple[GPT, Tokenizer, d
     else:
         raise ValueError(f"{path} holds no tokenizer, and {data} has no tokenizer.json: name its folder with --data")
     try:
-        model = GPT(Config(**content["config"]))
+        model = new_model(config_class(content.get("kind", "gpt"))(**content["config"]))
         model.load_state_dict(content.pop("model"))
     except (TypeError, RuntimeError) as error:
         cause = str(error).splitlines()[-1].strip()[:120]
@@ -73,6 +87,6 @@ def load(path: str | Path, data: str | Path = "data") -> tuple[GPT, Tokenizer, d
 
 def resized(model: GPT, **changes: Any) -> GPT:
     """The same weights under another context or dropout."""
-    new = GPT(Config(**model.config.to_dict() | changes))
+    new = new_model(dataclasses.replace(model.config, **changes))
     new.load_state_dict(model.state_dict())
     return new

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import itertools
 import json
 import math
@@ -110,6 +111,16 @@ def load(data: Path) -> Corpus | None:
     except (FileNotFoundError, ValueError):
         return None
     return Corpus(tok, parts[0], parts[1], about)
+
+
+def encode(tok: Tokenizer, names: list[str], reading: dict[str, Any], data: Path) -> np.ndarray:
+    """The ids that these files would have as --val-text, in memory."""
+    ids = io.BytesIO()
+    with progress(desc="tokenizing", unit="B", unit_scale=True) as bar:
+        _write(tok, passages(files.find(names, data), reading, []), "<u4", ids, ids, 0, bar)
+    if not ids.tell():
+        raise ValueError(f"there is no text in {', '.join(names)}")
+    return np.frombuffer(ids.getbuffer(), "<u4")
 
 
 def _fingerprint(tok: Tokenizer) -> str:

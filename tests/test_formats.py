@@ -12,7 +12,7 @@ import train
 from support import checkpoint, corpus
 
 
-@pytest.mark.parametrize("version", sorted(path.name for path in (ROOT / "tests/formats").iterdir()))
+@pytest.mark.parametrize("version", sorted(path.name for path in (ROOT / "tests/formats").glob("[0-9]*")))
 def test_old_files_open_whole_and_resume(version):
     shutil.copytree(ROOT / "tests/formats" / version, ".", dirs_exist_ok=True)
     expected = json.loads(Path("expected.json").read_text(encoding="utf-8"))

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -77,10 +78,14 @@ def test_the_parts_of_all_processes_are_the_batch(world, micro_batch):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @torch.no_grad()
-def test_the_gpus_sparse_mask_equals_the_table():
+def test_the_gpus_sparse_mask_equals_the_table(monkeypatch):
     q, k, v = torch.randn(2, 4, 200, 16), torch.randn(2, 2, 200, 16), torch.randn(2, 2, 200, 16)
     segments = torch.tensor([[1] * 150 + [2] * 40 + [0] * 10, [1] * 20 + [2] * 180])
-    sparse, table = (gpt._attend(q, k, v, gpt._packed_mask(segments, sparse)) for sparse in (True, False))
+    table = gpt._attend_fast(q, k, v, gpt._mask(segments, 0, segments))
+    with monkeypatch.context() as patch:  # as if compiling on a GPU
+        patch.setattr(gpt, "torch", SimpleNamespace(compiler=SimpleNamespace(is_compiling=lambda: True)))
+        blocks = gpt._mask(SimpleNamespace(shape=segments.shape, device="cpu", is_cuda=True), 0, segments)
+    sparse = gpt._attend_fast(q, k, v, blocks)
     torch.testing.assert_close(sparse, table, atol=1e-5, rtol=1e-4)
 
 

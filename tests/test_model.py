@@ -101,6 +101,13 @@ def test_the_chunked_loss_and_its_gradients_equal_cross_entropy(smoothing, maske
     torch.testing.assert_close(*grads, atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.parametrize("segments", [None, torch.tensor([[1] * 4 + [2] * 5] * 2)])
+def test_the_fused_attention_equals_the_plain_one(segments):
+    q, k, v = torch.randn(3, 2, 4, 9, 8)
+    mask = gpt._mask(ids(2, 9), 0, segments)
+    torch.testing.assert_close(gpt._attend_fast(q, k, v, mask), gpt._attend(q, k, v, mask))
+
+
 def test_nothing_to_learn_is_a_loss_of_zero():
     x = ids(1, 5)
     loss = random_model()(x, x, torch.zeros_like(x))[1]

@@ -61,6 +61,15 @@ def test_a_run_moves_to_xla_and_back(monkeypatch, capsys):
 
 
 @pytest.mark.xla
+def test_a_relm_gives_the_run_of_train_py():
+    run = ["--model", "relm", "--text", "text.txt", "--width", "32", "--context", "32", "--batch", "8", "--steps", "8"]
+    seen = tpu(*run, "--mesh", "2,2")
+    train.main([*run, "--out", "plain", "--device", "cpu", "--dtype", "float32"])
+    assert_same_run("runs/base", "plain")
+    assert seen["compiles"][3] == seen["compiles"][-1] and set(seen["fallbacks"]) <= {"aten::_local_scalar_dense"}
+
+
+@pytest.mark.xla
 def test_bfloat16_with_dropout_learns_and_stops_compiling():
     seen = tpu(*RUN, "--mesh", "2,2", "--dtype", "bfloat16", "--dropout", "0.1", "--label-smoothing", "0.1")
     assert log(key="val")[-1]["val"] < 0.9 * log(key="val")[0]["val"]

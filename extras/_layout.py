@@ -1,0 +1,115 @@
+"""What our sizes, weights and chat format are called elsewhere. The import and both exports share it."""
+
+from __future__ import annotations
+
+import base64
+import json
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from model import GPT
+from support import checkpoint
+from support._console import need
+from tokenizer import Tokenizer
+
+SIZES = {  # Config's name: transformers' name
+    "vocab": "vocab_size",
+    "context": "max_position_embeddings",
+    "depth": "num_hidden_layers",
+    "width": "hidden_size",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_size": "head_dim",
+    "ffn_width": "intermediate_size",
+    "norm_eps": "rms_norm_eps",
+    "tied": "tie_word_embeddings",
+}
+_MODULES = {  # ours: transformers'
+    "embed": "model.embed_tokens",
+    "norm": "model.norm",
+    "unembed": "lm_head",
+    "attn_norm": "input_layernorm",
+    "attn.out": "self_attn.o_proj",
+    "attn.q_norm": "self_attn.q_norm",
+    "attn.k_norm": "self_attn.k_norm",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn.gate": "mlp.gate_proj",
+    "ffn.up": "mlp.up_proj",
+    "ffn.down": "mlp.down_proj",
+}
+
+
+def weights(model: GPT) -> dict[str, Tensor]:
+    """The weights under transformers' names. They are views: writing to them changes the model."""
+    found = {}
+    for name, weight in model.state_dict().items():
+        module, layer = name.removesuffix(".weight"), ""
+        if module.startswith("blocks."):
+            _, number, module = module.split(".", 2)
+            layer = f"model.layers.{number}."
+        if module == "attn.qkv":
+            parts = weight.split(model.get_submodule(name.removesuffix(".weight")).sizes)
+            found |= {f"{layer}self_attn.{part}_proj.weight": rows for part, rows in zip("qkv", parts, strict=True)}
+        elif module in _MODULES:
+            found[f"{layer}{_MODULES[module]}.weight"] = weight
+        else:
+            raise ValueError(f"a Llama or Qwen3 has no weight like {name}, so this model cannot be exported")
+    return found
+
+
+def load_gpt(path: str, data: str) -> tuple[GPT, Tokenizer, dict[str, Any]]:
+    model, tok, content = checkpoint.load(path, data)
+    if model.config.kind != "gpt":
+        raise ValueError(f"{path} is a {type(model).__name__}, which no other runtime implements: only a GPT exports")
+    return model, tok, content
+
+
+def check_new(out: Path) -> None:
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise ValueError(f"{out} exists, and nothing is overwritten: remove it, or choose another --out")
+
+
+def sentencepiece(tok: Tokenizer) -> Any:
+    """The parsed sentencepiece model, if other runtimes can do what it does."""
+    need("google.protobuf", "protobuf")
+    proto = need("sentencepiece.sentencepiece_model_pb2").ModelProto.FromString(
+        base64.b64decode(tok.spec["sentencepiece"])
+    )
+    normalizer, trainer = proto.normalizer_spec, proto.trainer_spec
+    odd = {
+        "normalises text": normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces,
+        "has no byte fallback": not trainer.byte_fallback,
+        "is a word model": trainer.model_type == trainer.WORD,
+        "puts spaces after words": trainer.treat_whitespace_as_suffix or not normalizer.escape_whitespaces,
+        "has user-defined pieces": any(
+            p.type in (p.USER_DEFINED, p.UNUSED) and p.piece not in tok.markers for p in proto.pieces
+        ),
+    }
+    if reasons := [reason for reason, holds in odd.items() if holds]:
+        raise ValueError(f"this tokenizer cannot be exported exactly: it {' and '.join(reasons)}")
+    return proto
+
+
+def end_of_reply(tok: Tokenizer) -> str:
+    return tok.decode(tok.encode(tok.spec["chat"]["roles"]["assistant"][1], allow_special=True)[:1])
+
+
+def chat_template(tok: Tokenizer) -> str:
+    """`Tokenizer.render` in Jinja, the language in which other runtimes take a chat format."""
+    form = tok.spec["chat"]
+
+    def say(text: str) -> str:
+        return "{{ " + json.dumps(text, ensure_ascii=False) + " }}"
+
+    template = say(form["start"])
+    if form["system"]:
+        opening, closing = form["roles"]["system"]
+        template += "{% if messages[0]['role'] != 'system' %}" + say(opening + form["system"] + closing) + "{% endif %}"
+    template += "{% for message in messages %}"
+    for i, (role, (opening, closing)) in enumerate(form["roles"].items()):
+        template += f"{{% {'elif' if i else 'if'} message['role'] == '{role}' %}}"
+        template += say(opening) + "{{ message['content'] }}" + say(closing)
+    template += "{% else %}{{ raise_exception('unknown role: ' + message['role']) }}{% endif %}{% endfor %}"
+    return template + "{% if add_generation_prompt %}" + say(form["roles"]["assistant"][0]) + "{% endif %}"

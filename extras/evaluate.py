@@ -1,0 +1,184 @@
+"""Score a checkpoint on text, on chats, or on multiple-choice questions.
+
+    python -m extras.evaluate runs/base/ckpt_final.pt --text held_out.txt
+    python -m extras.evaluate runs/chat/ckpt_final.pt --chats my_chats.csv
+    python -m extras.evaluate runs/smol.pt --choices hellaswag_val.jsonl
+
+A language model cannot pick "B". So it reads the question with each choice in turn, and its answer is the choice that
+surprises it least. A long choice has more tokens to be surprised by, so a second score divides by the length.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import sample
+import sft
+import train
+from model import GPT
+from support import _flags, _tables, chats, checkpoint, corpus, files
+from support._console import note, progress, run_script, show
+from support.machine import Machine
+from tokenizer import Chat, Tokenizer
+
+_WANTED = "ctx, endings and label (HellaSwag), or question, choices and answerKey (ARC)"
+
+
+class _Question(NamedTuple):
+    prompt: str
+    choices: list[str]
+    answer: int
+
+
+def _score_chats(model: GPT, tok: Tokenizer, conversations: list[Chat], machine: Machine) -> str:
+    whole = [np.array(tok.render(chat)) for chat in conversations]
+    context = min(model.config.context, max(example.shape[1] for example in whole))
+    fitting = [short for example in whole if (short := sft.shorten(example, context)) is not None]
+    if not fitting:
+        raise ValueError(f"no chat has a reply within the model's context of {context} tokens")
+    if lost := sum(example[1].sum() for example in whole) - sum(example[1].sum() for example in fitting):
+        note(f"{lost:,} tokens of replies lie beyond the context of {context}, and are left out of the loss")
+    machine.micro_batch = max(1, 2048 // context)
+    loss, _ = train.evaluate(model, sft.chat_rows(fitting, context), tok, machine)
+    asked = [chat[: i + 1] for chat in conversations for i in range(1, len(chat)) if chat[i]["role"] == "assistant"]
+    exact = sum(_reproduces(model, tok, chat) for chat in progress(iterable=asked, unit="reply"))
+    share = exact / max(1, len(asked))
+    return f"chats: loss {loss:.4f} on the replies; {exact:,} of {len(asked):,} reproduced exactly ({share:.1%})"
+
+
+def _reproduces(model: GPT, tok: Tokenizer, chat: Chat) -> bool:
+    """Whether the greedy reply is the last turn, and stops there. The first wrong token settles it."""
+    wanted, said = chat[-1]["content"], ""
+    how = sample.Sampling(max_tokens=len(wanted.encode()) + 4, temperature=0)
+    for piece in sample.stream(model, tok, sample.chat_prompt(tok, chat[:-1], model.config.context), how):
+        if not wanted.startswith(said := said + piece):
+            return False
+    return said == wanted
+
+
+def _question(row: dict[str, Any]) -> _Question:
+    """The prompts are worded as in lm-evaluation-harness, so that the scores compare with published ones."""
+    if isinstance(row.get("question"), dict):  # ARC as its makers publish it
+        row = row | _tables.lower(row["question"])
+    choices = row.get("endings") or row["choices"]
+    choices = json.loads(choices) if isinstance(choices, str) else choices  # a CSV holds them as JSON text
+    if isinstance(choices, list) and all(isinstance(choice, dict) for choice in choices):
+        choices = {key: [_tables.lower(choice)[key] for choice in choices] for key in ("text", "label")}
+    texts = _tables.lower(choices)["text"] if isinstance(choices, dict) else choices
+    if not isinstance(texts, list) or len(texts) < 2 or not all(str(text).strip() for text in texts):
+        raise ValueError("it needs a list of two or more choices, none of them empty")
+    texts = [files.clean(str(text)) for text in texts]
+    answer = _tables.key(next((row[key] for key in ("answerkey", "answer", "label") if key in row), ""))
+    letters = [chr(ord("a") + i) for i in range(len(texts))]
+    names = [list(map(str, range(len(texts)))), letters, texts]  # a place from 0, a letter, or the text itself
+    names = [_tables.lower(choices)["label"]] if isinstance(choices, dict) else names
+    places = [list(map(_tables.key, some)).index(answer) for some in names if answer in map(_tables.key, some)]
+    if not places:
+        raise ValueError(f"its answer {answer!r} names none of its choices")
+    if "endings" not in row:
+        return _Question(files.clean(f"Question: {row.get('stem') or row['question']}\nAnswer:"), texts, places[0])
+    prompt = f"{row['ctx_a']} {(row['ctx_b'] or '').capitalize()}" if "ctx_a" in row else str(row["ctx"])
+    prompt = f"{row['activity_label']}: {prompt}" if row.get("activity_label") else prompt
+    return _Question(_without_tags(files.clean(prompt)), [_without_tags(text) for text in texts], places[0])
+
+
+def _without_tags(text: str) -> str:
+    """HellaSwag's rows from wikiHow have marks like [header] and [title] in them."""
+    return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
+
+
+def _read_questions(name: str, encoding: str | None, data: Path) -> list[_Question]:
+    def fits(keys: Collection[str]) -> bool:
+        return "endings" in keys or "choices" in keys
+
+    found = []
+    for path, _ in files.find([name], data):
+        for place, row in _tables.rows(path, fits, _WANTED, encoding):
+            try:
+                found.append(_question(row))
+            except (KeyError, TypeError, AttributeError, json.JSONDecodeError):
+                raise ValueError(f"{place}: a row needs {_WANTED}") from None
+            except ValueError as error:
+                raise ValueError(f"{place}: {error}") from None
+    if not found:
+        raise ValueError(f"{name} holds no questions")
+    return found
+
+
+@torch.no_grad()
+def _log_chances(model: GPT, tok: Tokenizer, question: _Question, machine: Machine) -> np.ndarray:
+    """Of each choice after the prompt. If they do not fit the context together, the prompt loses its start."""
+    prompt = len(sample.text_prompt(tok, question.prompt.rstrip()))
+    whole = [torch.tensor(sample.text_prompt(tok, f"{question.prompt} {choice}")) for choice in question.choices]
+    rows = [torch.stack([ids, torch.arange(len(ids)) >= prompt], 1)[-model.config.context - 1 :] for ids in whole]
+    ids, scored = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(machine.device).unbind(-1)  # (choices, T)
+    scored, table = scored[:, 1:] == 1, (model.unembed or model.embed).weight
+    with machine.autocast():
+        logits = F.linear(model.states(ids[:, :-1])[scored], table)
+    surprise = F.cross_entropy(logits.float(), ids[:, 1:][scored], reduction="none")
+    return np.array([-part.sum().item() for part in surprise.split(scored.sum(1).tolist())])
+
+
+def _score_choices(model: GPT, tok: Tokenizer, questions: list[_Question], machine: Machine) -> str:
+    right = []
+    for question in progress(iterable=questions, unit="question"):
+        chances = _log_chances(model.eval(), tok, question, machine)
+        per_character = chances / [max(1, len(choice)) for choice in question.choices]
+        right.append([chances.argmax() == question.answer, per_character.argmax() == question.answer])
+    plain, by_length = (
+        f"{p:.2%} +- {math.sqrt(p * (1 - p) / max(1, len(right) - 1)):.2%}" for p in np.mean(right, axis=0)
+    )
+    chance = np.mean([1 / len(question.choices) for question in questions])
+    return f"choices: accuracy {plain}, or {by_length} by length, on {len(right):,} questions; chance is {chance:.2%}"
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = _flags.Parser(__doc__)
+    add = parser.add_argument
+    add("ckpt", metavar="CKPT")
+    add("--text", nargs="*", metavar="PATH", help="bits per byte; with no PATH, on the text that the run held out")
+    add("--chats", nargs="+", metavar="PATH", help="the loss on the replies, and the share reproduced exactly")
+    add("--choices", metavar="PATH", help="accuracy on a HellaSwag- or ARC-style file")
+    add("--context", type=_flags.count, help="tokens in a window of --text (as in training)")
+    add("--limit", type=_flags.count, metavar="N", help="only the first N documents, chats or questions")
+    _flags.add_reading(parser)
+    _flags.add_machine(parser)
+    args = parser.parse_args(argv)
+    if args.text is None and not (args.chats or args.choices):
+        raise ValueError("name something to score on: --text, --chats or --choices")
+    machine, data = Machine(args.device, args.dtype), Path(args.data)
+    conversations = [chat for name in args.chats or [] for chat in chats.read(name, args.encoding, data)]
+    questions = _read_questions(args.choices, args.encoding, data) if args.choices else []
+    model, tok, content = checkpoint.load(args.ckpt, data)
+    model.to(machine.device)
+
+    if args.text is not None:
+        about = content.get("corpus", {})
+        _flags.fill(args, context=content["args"]["context"] if about else min(1024, model.config.context))
+        _flags.fill(args, split=about.get("recipe", {}).get("split"))
+        if args.text:
+            tokens = corpus.encode(tok, args.text, vars(args), data)
+        elif (there := corpus.load(data)) and there.about["id"] == about.get("id"):
+            tokens = there.val
+        else:
+            raise ValueError(f"{data} does not hold the text that this model was pretrained on: give --text a file")
+        machine.micro_batch = max(1, 2048 // args.context)
+        loss, bpb = train.evaluate(model, train.text_rows(tokens, args.context), tok, machine)
+        show(f"text: {bpb:.4f} bits per byte, loss {loss:.4f} on {len(tokens) - 1:,} tokens")
+    if conversations:
+        show(_score_chats(model, tok, conversations[: args.limit], machine))
+    if questions:
+        show(_score_choices(model, tok, questions[: args.limit], machine))
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,185 @@
+"""A pretrained Llama or Qwen3 from Hugging Face, as one of our checkpoints.
+
+    python -m extras.from_hf HuggingFaceTB/SmolLM2-135M-Instruct --out runs/smol.pt
+    python sft.py --base runs/smol.pt --chats my_chats.csv
+
+model.py is the same transformer, so the weights need only our names. The tokenizer comes along as it is. The chat
+format is a Jinja program there and plain data here: we run it on a few probes, and read off what surrounds each turn.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from extras import _layout
+from model import GPT, Config
+from support import _flags, _hub, checkpoint
+from support._console import command, need, note, run_script
+from tokenizer import Chat, Tokenizer
+
+_PROBE = "def f(x):\n\treturn  12345 # café, 고양이 🦉 it's\n\n"
+
+
+def _config(folder: Path) -> Config:
+    """Our Config, unless the model has something that model.py does not."""
+    try:
+        raw = dict(json.loads((folder / "config.json").read_text(encoding="utf-8-sig")))
+    except (ValueError, TypeError):
+        raise ValueError(f"{folder / 'config.json'} is damaged: fetch it again") from None
+    if raw.get("model_type") not in ("llama", "qwen3"):
+        raise ValueError(f"model_type is {raw.get('model_type')!r}: only llama and qwen3 can be imported")
+    theirs = need("transformers").AutoConfig.for_model(**raw)  # fills in the defaults, and reads older spellings
+    rope = theirs.rope_parameters
+    odd = {
+        f"hidden_act {theirs.hidden_act}": theirs.hidden_act not in ("silu", "swish"),
+        f"rope_scaling ({rope.get('rope_type')})": rope.get("rope_type", "default") != "default",
+        "partial_rotary_factor": rope.get("partial_rotary_factor", 1) != 1,
+        "sliding_window": "sliding_attention" in (getattr(theirs, "layer_types", None) or []),
+        **{name: raw.get(name) for name in ("attention_bias", "mlp_bias", "quantization_config", "auto_map")},
+    }
+    if found := [name for name, present in odd.items() if present]:
+        raise ValueError(f"this model has {', '.join(found)}, which model.py cannot represent exactly")
+    sizes = {ours: getattr(theirs, name) for ours, name in _layout.SIZES.items()}
+    return Config(**sizes, rope_base=float(rope["rope_theta"]), qk_norm=raw["model_type"] == "qwen3")
+
+
+def _model(folder: Path, config: Config) -> GPT:
+    model, theirs = GPT(config), _hub.weights(folder)
+    for name, ours in _layout.weights(model).items():
+        if name not in theirs or theirs[name].shape != ours.shape:
+            raise ValueError(f"{folder} has no {name} of the shape {tuple(ours.shape)}, which its config.json asks for")
+        ours.copy_(theirs.pop(name))
+    if "lm_head.weight" in theirs and torch.equal(theirs["lm_head.weight"].float(), model.embed.weight):
+        del theirs["lm_head.weight"]  # a tied table, saved twice
+    if extra := [name for name in theirs if not name.endswith("rotary_emb.inv_freq")]:
+        raise ValueError(f"this model has the weight {extra[0]}, which model.py has no place for")
+    return model
+
+
+def _piece_bytes(backend: Any, vocab: int) -> list[bytes]:
+    """Each id's bytes. A vocabulary spells them in one of two ways, and added tokens are plain text."""
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]  # GPT-2's way: the others follow from U+0100
+    hidden = [byte for byte in range(256) if byte not in visible]
+    byte_of = {chr(byte): byte for byte in visible} | {chr(256 + i): byte for i, byte in enumerate(hidden)}
+    byte_level = '"ByteLevel"' in json.dumps(json.loads(backend.to_str())["decoder"])
+    added, table = backend.get_added_tokens_decoder(), []
+    for token in range(vocab):
+        piece = backend.id_to_token(token) or ""  # some tables are padded to a round size
+        if token in added:
+            table.append(b"" if added[token].special else piece.encode())
+        elif byte_level:
+            table.append(bytes(byte_of[char] for char in piece) if byte_of.keys() >= set(piece) else piece.encode())
+        elif re.fullmatch("<0x[0-9A-F]{2}>", piece):  # sentencepiece's way
+            table.append(bytes.fromhex(piece[3:5]))
+        else:
+            table.append(piece.replace("\u2581", " ").encode())
+    return table
+
+
+def _chat(*turns: str) -> Chat:
+    return [dict(zip(("role", "content"), turn.split(":", 1), strict=True)) for turn in turns]
+
+
+def _chat_format(theirs: Any) -> dict[str, Any]:
+    """What the template writes around turns whose text is a lone sign that no template uses."""
+
+    def gaps(*roles: str, prompt: bool = False) -> list[str]:
+        chat = _chat(*(f"{role}:\ue000" for role in roles))
+        return str(theirs.apply_chat_template(chat, tokenize=False, add_generation_prompt=prompt)).split("\ue000")
+
+    alone, closing = gaps("user")
+    user = gaps("user", "assistant", "user")[2].removeprefix(closing)
+    system = user.replace("user", "system")
+    start = gaps("system", "user")[0].removesuffix(system)
+    roles = {"system": [system, closing], "user": [user, closing]}
+    roles["assistant"] = [gaps("user", prompt=True)[1].removeprefix(closing), closing]
+    try:
+        _, _, before, after = gaps("user", "assistant", "tool")
+        roles["tool"] = [before.removeprefix(closing), after]
+    except (ValueError, need("jinja2").TemplateError):  # it knows no tools
+        roles["tool"] = roles["system"]
+    default = alone.removeprefix(start).removesuffix(user).removeprefix(system).removesuffix(closing)
+    return {"start": start, "system": default, "roles": roles}
+
+
+def _check_chat(tok: Tokenizer, theirs: Any) -> None:
+    def same(*turns: str) -> bool:
+        ids = theirs.apply_chat_template(_chat(*turns), add_generation_prompt=True)["input_ids"]
+        return ids == tok.render(_chat(*turns), prompt=True)[0]
+
+    exchange = [f"user:{_PROBE.strip()}", "assistant:Yes.\nNo?", "user:hi"]
+    if not (same(*exchange) and same("system:Be brief.", *exchange) and _layout.end_of_reply(tok) in tok.markers):
+        raise ValueError("its ids differ")
+    if not same("user:\n hi "):
+        note("this chat template trims the spaces around a turn, and flatgpt keeps them")
+
+
+def _tokenizer(folder: Path, vocab: int) -> tuple[Tokenizer, bool]:
+    """The tokenizer as transformers builds it, and whether it came with a chat format."""
+    if not (folder / "tokenizer.json").is_file():
+        raise ValueError(f"{folder} has no tokenizer.json: save its tokenizer there with transformers' save_pretrained")
+    try:
+        theirs = need("transformers").AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        backend = theirs.backend_tokenizer
+    except Exception as error:  # the tokenizers library raises a bare Exception
+        raise ValueError(f"the tokenizer in {folder} does not load: {str(error).splitlines()[0][:150]}") from None
+    backend.no_truncation()
+    backend.no_padding()
+    markers = {token.content: i for i, token in backend.get_added_tokens_decoder().items() if token.special}
+    if theirs.eos_token not in markers or backend.get_vocab_size() > vocab:
+        raise ValueError(f"the tokenizer has no eos_token, or more ids than the model's {vocab:,}")
+    table, with_start = _piece_bytes(backend, vocab), backend.encode("a").ids
+    letter = backend.encode("a", add_special_tokens=False).ids
+    start = backend.decode(with_start[: with_start.index(letter[0])], skip_special_tokens=False)
+    # A model that has never chatted has no trained markers for it, so its roles are plain words.
+    plain = {role: [f"{role.title()}:\n", "\n"] for role in ("system", "user", "tool")}
+    plain["assistant"] = ["Assistant:\n", theirs.eos_token]
+    spec = {
+        "flatgpt_tokenizer": 1,
+        "markers": markers,
+        "aliases": {} if "<|endoftext|>" in markers else {"<|endoftext|>": start or theirs.eos_token},
+        "text_start": start,
+        "chat": {"start": start, "system": "", "roles": plain},
+        "huggingface": backend.to_str(),
+        "bytes": [piece.hex() for piece in table],
+        "adds_space": table[letter[0]].startswith(b" "),
+    }
+    tok = Tokenizer(spec)
+    ids = tok.encode(_PROBE)
+    if ids != theirs.encode(_PROBE, add_special_tokens=False) or tok.decode(ids) != backend.decode(ids):
+        raise ValueError(f"this {type(backend.model).__name__} tokenizer does not map ids to bytes in a way known here")
+    if theirs.chat_template:
+        try:
+            spec["chat"] = _chat_format(theirs)
+            _check_chat(tok, theirs)
+        except (ValueError, need("jinja2").TemplateError) as error:
+            raise ValueError(
+                f"the chat_template is more than fixed text around each turn, and cannot be kept exactly ({error}).\n"
+                "To import it as a base model, remove the template from a copy of its folder."
+            ) from None
+    return tok, bool(theirs.chat_template)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = _flags.Parser(__doc__)
+    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    parser.add_argument("--out", required=True, type=Path, metavar="FILE", help="the checkpoint to write")
+    args = parser.parse_args(argv)
+    _layout.check_new(args.out)
+    need("transformers")
+    folder = _hub.folder(args.model)
+    config = _config(folder)
+    tok, chat = _tokenizer(folder, config.vocab)
+    model = _model(folder, config)
+    checkpoint.save(args.out, config, model.state_dict(), tok, 0, chat=chat)
+    note(f"saved {args.out}: {model.num_params():,} parameters. Next:\n  {command('sample', '--ckpt', args.out)}")
+
+
+if __name__ == "__main__":
+    run_script(main)

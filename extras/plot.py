@@ -1,0 +1,87 @@
+"""Draw the curves of one or more runs, finished or not.
+
+    python -m extras.plot runs/base runs/adamw --x time --out curves.png
+
+On the left is the loss per token: thin for training, dots for validation. When the dots turn up while the line goes
+on down, the model is memorising. On the right are bits per byte, which also compare runs with different tokenizers.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from support import _flags, files
+from support._console import need, note, run_script
+
+_AXES = {"steps": "step", "tokens": "tokens", "time": "time"}
+
+
+def _read(run: str) -> list[dict[str, Any]]:
+    path = Path(run) / "log.jsonl" if Path(run).is_dir() else Path(run)
+    if not path.is_file() or not files.is_ours(path):
+        raise ValueError(f"{path} is not a run's log: name the --out folder of train.py or sft.py")
+    lines = []
+    for text in path.read_bytes().splitlines()[1:]:
+        with contextlib.suppress(ValueError):  # the run may be writing the last line at this moment
+            lines.append(json.loads(text))
+    return lines
+
+
+def _training_curve(lines: list[dict[str, Any]], x: str) -> tuple[np.ndarray, np.ndarray]:
+    """The loss of a single batch is noisy, so each point is the mean of a stretch of steps."""
+    steps = [line for line in lines if line.get("loss") is not None]
+    timed = [line for line in lines if "time" in line]
+    if x == "time":  # only evaluations record the time: spread the steps between them
+        steps = [line for line in steps if timed and line["step"] <= timed[-1]["step"]]
+    if not steps:
+        return np.zeros(0), np.zeros(0)
+    points = np.array([[line["step" if x == "time" else x], line["loss"]] for line in steps])
+    places, losses = np.array([part.mean(0) for part in np.array_split(points, min(len(points), 120))]).T
+    if x == "time":
+        places = np.interp(places, [line["step"] for line in timed], [line["time"] for line in timed])
+    return places, losses
+
+
+def _figure(runs: dict[str, list[dict[str, Any]]], x: str) -> Any:
+    figure = need("matplotlib.figure").Figure(figsize=(10, 4), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    handles = []
+    for i, lines in enumerate(runs.values()):
+        scores = [line for line in lines if "val" in line]
+        scores = scores[1:] if len(scores) > 2 else scores  # the untrained model's score would squash all the others
+        places = [line[_AXES[x]] for line in scores]
+        left.plot(*_training_curve(lines, _AXES[x]), color=f"C{i}", linewidth=0.8, alpha=0.7)
+        left.plot(places, [line["val"] for line in scores], "o--", color=f"C{i}", markersize=4)
+        handles += right.plot(places, [line["bpb"] for line in scores], "o-", color=f"C{i}", markersize=4)
+    for axes, title in [(left, "loss: training (line) and validation (dots)"), (right, "validation, bits per byte")]:
+        axes.set(title=title, xlabel="seconds" if x == "time" else x)
+        axes.grid(alpha=0.3)
+    for label in right.legend(handles, [f" {name}" for name in runs]).get_texts():
+        label.set_parse_math(False)  # a $ in a folder's name is no formula
+    return figure
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = _flags.Parser(__doc__)
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or its log.jsonl")
+    parser.add_argument("--x", choices=list(_AXES), default="steps", help="the horizontal axis (steps)")
+    parser.add_argument(
+        "--out", type=Path, default="curves.png", metavar="FILE", help=".png, .svg or .pdf (curves.png)"
+    )
+    args = parser.parse_args(argv)
+    if args.out.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--out {args.out} must end in .png, .svg or .pdf")
+    figure = _figure({run: _read(run) for run in args.runs}, args.x)
+    with files.replacing(args.out) as file:
+        figure.savefig(file, format=args.out.suffix[1:].lower(), dpi=110)
+    note(f"saved {args.out}")
+
+
+if __name__ == "__main__":
+    run_script(main)

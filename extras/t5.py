@@ -1,0 +1,335 @@
+"""T5: turn one text into another, on one device or split across several.
+
+    python -m extras.t5 generate google/flan-t5-small --prompt "Translate to German: How old are you?"
+    python -m extras.t5 finetune google/flan-t5-small --chats pairs.csv --out runs/t5
+    torchrun --nproc-per-node 4 -m extras.t5 finetune google/flan-t5-small --chats pairs.csv --out runs/t5 --mesh 2,2
+
+The encoder reads the prompt once, and the decoder writes the reply a token at a time, as a GPT does. The model is in
+t5_model.py. Under torchrun the processes form a grid, DATA by MODEL. Those in one line of it hold one model between
+them, and see the same rows. The lines see different rows, and add up their gradients.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import sentencepiece as spm
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+import sample
+from extras import t5_model
+from sft import is_held_out
+from support import _flags, _hub, chats, files
+from support._console import need, note, progress, run_script, show
+from support.machine import Machine
+from tokenizer import Chat
+from train import lr_factor
+
+_Pair = tuple[list[int], list[int]]  # the ids to read, and the ids to write
+_TOKENIZER_FILES = ["tokenizer.json", "spiece.model", "tokenizer_config.json", "special_tokens_map.json"]
+
+
+class Mesh(Machine):
+    """The grid of processes. `rank` and `world` count its lines; `shards` processes make a line."""
+
+    def __init__(self, device: str | None = None, shape: Sequence[int] | None = None) -> None:
+        processes = int(os.environ.get("WORLD_SIZE", "1"))
+        lines, self.shards = shape or (processes, 1)
+        if (wanted := lines * self.shards) != processes:
+            raise ValueError(f"this --mesh needs `torchrun --nproc-per-node {wanted}`; the processes are {processes}")
+        super().__init__(device, "float32")  # T5's states outgrow float16
+        self.rank, self.world = self.rank // self.shards, lines
+        if processes > 1:
+            self.grid = dist.init_device_mesh(self.device.type, (lines, self.shards), mesh_dim_names=("data", "model"))
+
+    def _add_up(self, tensor: Tensor, axis: str) -> Tensor:
+        if (self.world if axis == "data" else self.shards) > 1:
+            dist.all_reduce(tensor, group=self.grid.get_group(axis))
+        return tensor
+
+    def _map(self, work: Callable[[list[Any]], list[Any]], items: list[Any]) -> list[Any]:
+        """work(items), with each line doing every `world`th item. Shares may be unequal or empty: none is padded."""
+        done = [work(items[self.rank :: self.world])] * (self.world * self.shards)
+        if self.world > 1:
+            dist.all_gather_object(done, done[0], self._group)
+        return [done[i % self.world * self.shards][i // self.world] for i in range(len(items))]
+
+    def _batches(self, lengths: Sequence[int], most: int | None = None) -> Iterator[list[int]]:
+        """Which rows to compute together: those of like length, so that little is padding, and few if they are long."""
+        order, start = sorted(range(len(lengths)), key=lambda i: -lengths[i]), 0
+        while start < len(order):
+            fit = max(1, (1024 if self.device.type == "cpu" else 8192) // lengths[order[start]])
+            size = min(fit, most or fit)
+            yield order[start : start + size]
+            start += size
+
+    def _padded(self, rows: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
+        """Lists of ids to (B, T) ids, and a mask that is true on the real ones."""
+        T = max(map(len, rows))
+        ids = torch.tensor([row + [-1] * (T - len(row)) for row in rows], device=self.device)
+        return ids.clamp(min=0), ids >= 0
+
+
+class Pretrained:
+    """A T5 and its tokenizer, from a hub name or a folder in the Hugging Face layout, placed on a mesh."""
+
+    def __init__(self, name: str | Path, mesh: Mesh, decoder: bool = True, **changes: Any) -> None:
+        self.mesh, folder = mesh, _hub.folder(name)
+        weights = _hub.weights(folder)
+        self._files = {part: (folder / part).read_bytes() for part in _TOKENIZER_FILES if (folder / part).is_file()}
+        try:
+            self._about = json.loads((folder / "config.json").read_bytes())
+            self.model = t5_model.from_hugging_face(self._about, weights, decoder, **changes)
+            self._encode, self.decode, self._unknown = _tokenizer(self._files)
+        except ValueError as error:
+            raise ValueError(f"{name} cannot be loaded as a T5 such as google/flan-t5-small: {error}") from None
+        self._start, self._end = self._about.get("decoder_start_token_id") or 0, self._about.get("eos_token_id", 1)
+        # Some files hold copies of the embedding table, and t5-small a bias that nothing reads. They go back out too.
+        copies = [key for key in weights if "embed_tokens" in key or (self.model.config.tied and "lm_head" in key)]
+        unused = {key: weights[key].float().clone() for key in weights if "EncDecAttention.relative" in key}
+        self._copies, self._unused = copies, unused
+        if mesh.shards > 1:
+            t5_model.shard(self.model, mesh.grid["model"])
+        self.model.to(mesh.device)  # after the cut, so that a device never has to hold the whole
+
+    def encode(self, text: str) -> list[int]:
+        return [*self._encode(" ".join(files.clean(text).split())), self._end]
+
+    def save(self, out: Path) -> None:
+        """Every process calls this, and the first one writes. config.json comes last: with it, a folder is whole."""
+        weights = t5_model.to_hugging_face(self.model) | self._unused
+        weights |= {name: weights["shared.weight"].clone() for name in self._copies}
+        about = self._about | {key: "float32" for key in ("dtype", "torch_dtype") if key in self._about}
+
+        def write() -> None:
+            contents = self._files | {"model.safetensors": need("safetensors.torch").save(weights, {"format": "pt"})}
+            for name, content in (contents | {"config.json": json.dumps(about, indent=2).encode()}).items():
+                with files.replacing(out / name) as file:
+                    file.write(content)
+
+        self.mesh.once(write)
+
+    def generate(self, sources: list[list[int]], how: sample.Sampling) -> list[str]:
+        """A reply to each source. Shards must draw alike, so unless it is greedy, `how` needs a seed on a mesh."""
+
+        def work(sources: list[list[int]]) -> list[str]:
+            replies = [""] * len(sources)
+            for rows in self.mesh._batches([len(source) for source in sources], 64):
+                decoder: Any = _Decoder(self.model, *self.mesh._padded([sources[i] for i in rows]), how.max_tokens)
+                steps = list(sample.generate(decoder, [self._start], how, [self._end], samples=len(rows)))
+                for place, i in enumerate(rows):
+                    replies[i] = self.decode([step[place] for step in steps if step[place] is not None])
+            return replies
+
+        return self.mesh._map(work, sources)
+
+
+class _Decoder(torch.nn.Module):
+    """Once the encoder has read the prompt, the decoder is a language model like any other: sample.py can run it."""
+
+    def __init__(self, model: t5_model.T5, source: Tensor, mask: Tensor, context: int) -> None:
+        super().__init__()
+        self.model, self.new_cache, self.config = model.eval(), model.new_cache, SimpleNamespace(context=context)
+        with torch.no_grad():
+            self.memory, self.mask = model.encode(source, mask), mask
+
+    def forward(self, x: Tensor, cache: Any) -> tuple[Tensor, None]:
+        with torch.inference_mode(False), torch.no_grad():  # a DTensor cannot be transposed in inference mode
+            return self.model.decode(x, self.memory, self.mask, cache), None
+
+
+def _tokenizer(found: dict[str, bytes]) -> tuple[Callable[[str], list[int]], Callable[[Any], str], int]:
+    """Text to ids, ids to text, and the id of what has no piece."""
+    library = need("tokenizers") if "tokenizer.json" in found else None
+    try:
+        if library is None:
+            sp = spm.SentencePieceProcessor.from_proto(found["spiece.model"])
+            return sp.encode, lambda ids: sp.decode([i for i in ids if i < len(sp) and i != sp.unk_id()]), sp.unk_id()
+        tok = library.Tokenizer.from_buffer(found["tokenizer.json"])
+    except (KeyError, RuntimeError, ValueError):
+        raise ValueError("it has no readable tokenizer.json or spiece.model") from None
+    tok.no_padding()  # the file may still hold the settings of whoever last used it
+    tok.no_truncation()
+    return lambda text: tok.encode(text, add_special_tokens=False).ids, tok.decode, tok.token_to_id("<unk>")
+
+
+def _prompt(turns: Chat) -> str:
+    """T5 has no markers for roles. A lone question stands as it is; several turns are labelled in plain words."""
+    return turns[0]["content"] if len(turns) == 1 else " ".join(f"{t['role']}: {t['content']}" for t in turns)
+
+
+def _pairs(t5: Pretrained, conversations: list[Chat], context: int) -> tuple[list[_Pair], list[str]]:
+    """Each reply with all that came before it, and each reply's text."""
+    pairs, replies, cut, dropped = [], [], 0, 0
+    for chat in conversations:
+        for i in (i for i, turn in enumerate(chat) if turn["role"] == "assistant"):
+            source, target = t5.encode(_prompt(chat[:i])), t5.encode(chat[i]["content"])
+            if len(target) > context:  # half a reply would teach the model not to stop
+                dropped += 1
+                continue
+            if len(source) > context:  # the question is at one end or the other, so the middle goes
+                source, cut = source[: context // 2] + source[-context // 2 :], cut + 1
+            pairs.append((source, target))
+            replies.append(" ".join(chat[i]["content"].split()))
+    if cut or dropped:
+        note(f"too long for the context of {context}: {cut:,} prompts cut in the middle, {dropped:,} replies left out")
+    if lossy := sum(t5._unknown in target for _, target in pairs):
+        note(f"{lossy:,} of {len(pairs):,} replies hold characters that this T5 cannot write, such as {{ < or Korean")
+    return pairs, replies
+
+
+def _local(tensor: Any) -> Tensor:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def _backward(t5: Pretrained, batch: list[_Pair], micro_batch: int | None) -> tuple[float, float]:
+    """Leave the gradients of the batch's mean loss, clipped. Returns that loss, and the norm before clipping."""
+    model, mesh = t5.model.train(), t5.mesh
+    mine, targets = batch[mesh.rank :: mesh.world], sum(len(target) for _, target in batch)
+    loss = torch.zeros((), device=mesh.device)
+    for rows in mesh._batches([len(source) + len(target) for source, target in mine], micro_batch):
+        ids, real = mesh._padded([[t5._start, *mine[i][1]] for i in rows])
+        logits = model(*mesh._padded([mine[i][0] for i in rows]), ids[:, :-1])  # each id predicts the next
+        part = F.cross_entropy(logits[real[:, 1:]], ids[:, 1:][real[:, 1:]], reduction="sum") / targets
+        part.backward()
+        loss += part.detach()
+    with torch.no_grad():
+        gradients = {p: mesh._add_up(_local(p.grad), "data") for p in model.parameters()}
+        # The norm is the whole model's: the pieces of a sharded weight add up, and one that all hold counts once.
+        squares = [g.norm() ** 2 / (1 if hasattr(p, "to_local") else mesh.shards) for p, g in gradients.items()]
+        norm = mesh._add_up(torch.stack(squares).sum(), "model").sqrt().item()
+        for gradient in gradients.values():
+            gradient /= max(1.0, norm)
+    return mesh._add_up(loss, "data").item(), norm
+
+
+def _fit(t5: Pretrained, pairs: list[_Pair], args: Namespace) -> None:
+    """train.py's loop in small. Its own step cannot serve: DDP and torch's clipping want weights of one kind."""
+    weights = list(t5.model.parameters())
+    groups = [{"params": [p for p in weights if hasattr(p, "to_local") == cut]} for cut in (False, True)]
+    optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
+    torch.manual_seed(hash((args.seed, t5.mesh.rank)))  # for dropout: alike within a line of the mesh
+    shuffler, waiting = torch.Generator().manual_seed(args.seed), list[int]()
+    losses, saved_at = [], time.monotonic()
+    for step in progress(iterable=range(args.steps), unit="step"):
+        while len(waiting) < args.batch:
+            waiting += torch.randperm(len(pairs), generator=shuffler).tolist()
+        loss, norm = _backward(t5, [pairs[waiting.pop(0)] for _ in range(args.batch)], args.micro_batch)
+        if not math.isfinite(loss + norm):
+            raise ValueError(f"the loss or its gradient is not finite at step {step}: try a lower --lr")
+        for group in optimizer.param_groups:
+            group["lr"] = args.lr * lr_factor(step, args.steps, warmup=min(20, args.steps // 10))
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss)
+        if len(losses) >= args.steps / 10 or step + 1 == args.steps:
+            note(f"step {step + 1:,}: loss {sum(losses) / len(losses):.4f}")
+            losses = []
+        if t5.mesh.any([time.monotonic() - saved_at > 180])[0]:  # a long run that is stopped leaves something to use
+            t5.save(args.out)
+            saved_at = time.monotonic()
+    t5.save(args.out)
+
+
+def _finetune(args: Namespace, mesh: Mesh) -> None:
+    def prepare() -> list[Chat]:
+        if args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):
+            raise ValueError(f"{args.out} is already in use: move it, or choose another --out")
+        return [chat for name in args.chats for chat in chats.read(name, args.encoding)]
+
+    conversations = mesh.once(prepare)
+    if args.batch < mesh.world:
+        raise ValueError(f"a batch of {args.batch} rows cannot feed {mesh.world} lines of the mesh: raise --batch")
+    t5 = Pretrained(args.model, mesh, **({} if args.dropout is None else {"dropout": args.dropout}))
+    held = [chat for chat in conversations if is_held_out(chat, args.val_frac)]
+    if len(conversations) * args.val_frac < 1 or len(held) == len(conversations):
+        held, args.val_frac = [], 0  # too few to spare any
+    train, _ = _pairs(t5, [chat for chat in conversations if not is_held_out(chat, args.val_frac)], args.context)
+    val, replies = _pairs(t5, held, args.context)
+    if not train:
+        raise ValueError(f"no reply fits in {args.context} tokens: pass a larger --context")
+    epoch = len(train) / args.batch
+    _flags.fill(args, steps=math.ceil(args.epochs * epoch if args.epochs else max(60, epoch, min(4 * epoch, 2000))))
+    mesh.once(lambda: args.out.mkdir(parents=True, exist_ok=True))
+    note(f"{len(train):,} pairs, {len(val):,} held out: {args.steps:,} steps of {args.batch} on {mesh}")
+    _fit(t5, train, args)
+    note(f"saved {args.out}")
+    if val:
+        greedy = sample.Sampling(max_tokens=max(len(target) for _, target in val) + 1, temperature=0)
+        written = t5.generate([source for source, _ in val], greedy)
+        right = sum(ours.split() == wanted.split() for ours, wanted in zip(written, replies, strict=True))
+        show(f"exact match: {right / len(val):.1%} of {len(val):,} held-out replies")
+
+
+def _generate(args: Namespace, mesh: Mesh) -> None:
+    t5 = Pretrained(args.model, mesh)
+    system = [{"role": "system", "content": args.system}] if args.system else []
+    sources = [t5.encode(_prompt([*system, {"role": "user", "content": text}])) for text in args.prompt]
+    seed = mesh.once(torch.seed) if args.seed is None else args.seed
+    how = sample.Sampling(args.max_tokens, temperature=args.temperature, top_k=args.top_k, top_p=args.top_p, seed=seed)
+    for reply in t5.generate(sources, how):
+        show(reply)
+
+
+def _command(parser: _flags.Parser) -> Callable[..., object]:
+    """Add the flags that every command on a mesh has."""
+    parser.add_argument("--mesh", type=_flags._mesh, metavar="DATA,MODEL", help="torchrun's processes (all on DATA)")
+    parser.add_argument("--device", help="cpu, cuda, cuda:1 or mps (the best here)")
+    return parser.add_argument
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parsers = {"generate": _flags.Parser(__doc__), "finetune": _flags.Parser(__doc__)}
+    add = _command(parsers["generate"])
+    add("model", help="a T5's hub name or folder")
+    add("--prompt", action="append", required=True, help="may be repeated, for a line of output each")
+    add("--system", help="the system text, if the model was tuned with one")
+    add("--max-tokens", type=_flags.count, default=256, help="(256)")
+    add("--temperature", type=_flags.amount, default=0.0, help="0 always takes the likeliest token (0)")
+    add("--top-k", type=_flags.whole, default=0, help="draw from the K likeliest tokens only (0: all)")
+    add("--top-p", type=_flags.share, default=1.0, help="draw from the likeliest tokens that add up to P only (1)")
+    add("--seed", type=_flags.whole, help="repeats a draw (a new one each time)")
+
+    add = _command(parsers["finetune"])
+    add("model", help="a T5's hub name or folder")
+    add("--chats", nargs="+", required=True, metavar="PATH", help="any files or addresses that sft.py reads")
+    add("--out", type=Path, required=True, metavar="DIR", help="a new folder, for the model")
+    add("--encoding", type=_flags.encoding, help="of the files that are not Unicode, such as cp1252")
+    length = parsers["finetune"].add_mutually_exclusive_group().add_argument
+    length("--steps", type=_flags.count, help="updates to make")
+    length("--epochs", type=_flags.positive, help="passes over the data (4, within 60 to 2,000 steps; at least 1)")
+    add("--batch", type=_flags.count, default=16, help="pairs in a step, over all devices (16)")
+    add("--micro-batch", type=_flags.count, help="pairs at a time on a device: fewer need less memory")
+    add("--lr", type=_flags.positive, default=1e-3, help="AdamW's peak learning rate (0.001)")
+    add("--dropout", type=_flags.fraction, help="(the model's own)")
+    add("--context", type=_flags.count, default=512, help="the most tokens in a prompt, and in a reply (512)")
+    add("--val-frac", type=_flags.fraction, default=0.03, help="the share of the chats to hold out (0.03)")
+    add("--seed", type=_flags.whole, default=0, help="(0)")
+
+    command, args = _parse(__doc__, parsers, argv)
+    {"generate": _generate, "finetune": _finetune}[command](args, Mesh(args.device, args.mesh))
+
+
+def _parse(doc: str | None, parsers: dict[str, _flags.Parser], argv: Sequence[str] | None) -> tuple[str, Namespace]:
+    """The first word chooses the parser for the rest."""
+    first = _flags.Parser(doc)
+    first.add_argument("command", choices=list(parsers))
+    first.add_argument("flags", nargs="...", help="`COMMAND --help` lists them")
+    chosen = first.parse_args(argv)
+    parsers[chosen.command].prog += f" {chosen.command}"
+    return chosen.command, parsers[chosen.command].parse_intermixed_args(chosen.flags)
+
+
+if __name__ == "__main__":
+    run_script(main)

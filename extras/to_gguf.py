@@ -1,0 +1,136 @@
+"""One of our checkpoints, as a GGUF file for llama.cpp and Ollama.
+
+    python -m extras.to_gguf runs/chat/ckpt_final.pt --out runs/model.gguf --dtype q8_0
+    llama-server -m runs/model.gguf
+
+A GGUF file is the weights and a list of settings, among them the vocabulary and the chat template. llama.cpp has its
+own code for a fixed list of models and tokenizers, so the file can only say which of those it is.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from extras import _layout
+from model import GPT
+from support import _flags
+from support._console import need, note, run_script
+from tokenizer import Tokenizer
+
+_TYPES = {"float32": "F32", "float16": "F16", "q8_0": "Q8_0"}
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_CUTTERS = {  # how an imported tokenizer cuts text before it merges, and llama.cpp's name for that
+    ("ByteLevel",): "gpt-2",
+    ("Digits", "ByteLevel"): "smollm",
+    (_WORDS % r"\p{N}",): "qwen2",
+    (_WORDS % r"\p{N}{1,3}",): "llama-bpe",
+}
+
+
+def _own_vocabulary(writer: Any, tok: Tokenizer) -> None:
+    proto, kinds = _layout.sentencepiece(tok), need("gguf").TokenType
+    if proto.trainer_spec.model_type == proto.trainer_spec.UNIGRAM:
+        raise ValueError("llama.cpp has no unigram tokenizer that falls back to bytes: train with bpe or char")
+    pieces = {i: (p.piece, p.score, p.type) for i, p in enumerate(proto.pieces)}  # both number the types alike
+    pieces |= {i: (name, 0.0, kinds.CONTROL.value) for name, i in tok.markers.items()}
+    texts, scores, types = zip(*(pieces[i] for i in range(len(tok))), strict=True)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(texts)
+    writer.add_token_scores(scores)
+    writer.add_token_types(types)
+    writer.add_unk_token_id(proto.trainer_spec.unk_id)
+    writer.add_add_space_prefix(proto.normalizer_spec.add_dummy_prefix)
+
+
+def _cutter(theirs: dict[str, Any]) -> str:
+    steps = (theirs["pre_tokenizer"] or {}).get("pretokenizers", [theirs["pre_tokenizer"] or {}])
+    names = [step.get("pattern", {}).get("Regex") or step.get("type") for step in steps if step.get("use_regex", True)]
+    name = _CUTTERS.get(tuple(names))
+    plain = theirs["normalizer"] in (None, {"type": "NFC"}) and not any(step.get("add_prefix_space") for step in steps)
+    if not (name and plain and theirs["model"]["type"] == "BPE"):
+        raise ValueError("llama.cpp cannot be told this tokenizer exactly: only GPT-2's, SmolLM's, Qwen's or Llama 3's")
+    return name
+
+
+def _imported_vocabulary(writer: Any, tok: Tokenizer) -> None:
+    theirs, kinds = json.loads(tok.spec["huggingface"]), need("gguf").TokenType
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(_cutter(theirs))
+    pieces = {i: (piece, kinds.NORMAL) for piece, i in theirs["model"]["vocab"].items()}
+    for added in theirs["added_tokens"]:
+        pieces[added["id"]] = added["content"], kinds.CONTROL if added["special"] else kinds.USER_DEFINED
+    texts, types = zip(*(pieces.get(i, (f"[unused {i}]", kinds.UNUSED)) for i in range(len(tok))), strict=True)
+    writer.add_token_list(texts)
+    writer.add_token_types([kind.value for kind in types])
+    writer.add_token_merges([" ".join(pair) for pair in theirs["model"]["merges"]])
+
+
+def _describe(writer: Any, model: GPT, tok: Tokenizer, chat: bool) -> None:
+    cfg, start = model.config, tok.spec.get("text_start", "<|endoftext|>")
+    writer.add_context_length(cfg.context)
+    writer.add_block_count(cfg.depth)
+    writer.add_embedding_length(cfg.width)
+    writer.add_feed_forward_length(cfg.ffn_width)
+    writer.add_head_count(cfg.heads)
+    writer.add_head_count_kv(cfg.kv_heads)
+    writer.add_key_length(cfg.head_size)
+    writer.add_value_length(cfg.head_size)
+    writer.add_rope_dimension_count(cfg.head_size)
+    writer.add_rope_freq_base(cfg.rope_base)
+    writer.add_layer_norm_rms_eps(cfg.norm_eps)
+    (_imported_vocabulary if tok.imported else _own_vocabulary)(writer, tok)
+    writer.add_bos_token_id(tok[start or "<|endoftext|>"])
+    writer.add_add_bos_token(bool(start) and not chat)  # a chat's template writes the start itself
+    writer.add_eos_token_id(tok[_layout.end_of_reply(tok) if chat else "<|endoftext|>"])
+    writer.add_chat_template(_layout.chat_template(tok))
+
+
+def _add_weights(writer: Any, model: GPT, dtype: str) -> None:
+    gguf, cfg = need("gguf"), model.config
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, cfg.depth)
+    for name, weight in _layout.weights(model).items():
+        if not cfg.qk_norm and re.search("[qk]_proj", name):
+            # We turn channel i with channel i + D/2. llama.cpp's Llama turns neighbours, so interleave the halves.
+            weight = weight.reshape(-1, 2, cfg.head_size // 2, cfg.width).transpose(1, 2).reshape(weight.shape)
+        kind = _TYPES[dtype] if weight.ndim == 2 else "F32"
+        if kind != "F32" and weight.abs().max() > 65_504:
+            raise ValueError(f"{name} has values too large for {dtype}: pass --dtype float32")
+        if kind == "Q8_0" and weight.size(1) % 32:
+            note(f"{name} stays in float16: Q8_0 takes rows in blocks of 32, and this has {weight.size(1)}")
+            kind = "F16"
+        stored = gguf.GGMLQuantizationType[kind]
+        writer.add_tensor(names.get_name(name, [".weight"]), gguf.quantize(weight.numpy(), stored), raw_dtype=stored)
+    writer.add_file_type(gguf.LlamaFileType[("ALL_" if dtype == "float32" else "MOSTLY_") + _TYPES[dtype]])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = _flags.Parser(__doc__)
+    parser.add_argument("ckpt", metavar="CKPT")
+    parser.add_argument("--out", required=True, type=Path, metavar="FILE")
+    parser.add_argument("--dtype", type=str.lower, default="float32", choices=list(_TYPES), help="(float32)")
+    parser.add_argument("--data", default="data", metavar="DIR", help="has the tokenizer, if the checkpoint does not")
+    args = parser.parse_args(argv)
+    _layout.check_new(args.out)
+    model, tok, content = _layout.load_gpt(args.ckpt, args.data)
+    writer = need("gguf").GGUFWriter(None, "qwen3" if model.config.qk_norm else "llama")
+    writer.add_name("flatgpt")
+    _describe(writer, model, tok, content.get("chat", False))
+    _add_weights(writer, model, args.dtype)
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".flatgpt-", dir=args.out.parent) as partial:  # all of it, or none
+        writer.write_header_to_file(Path(partial, "model.gguf"))
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        Path(partial, "model.gguf").rename(args.out)
+    note(f"saved {args.out}: serve it with llama.cpp's llama-server -m")
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,133 @@
+"""One of our checkpoints, as a folder that Hugging Face's transformers loads with no custom code.
+
+    python -m extras.to_hf runs/chat/ckpt_final.pt --out runs/hf
+
+The model is a Qwen3 or a Llama already, so its weights need only new names. The work is in the tokenizer, which is
+rebuilt in the `tokenizers` library so that it gives the same ids.
+"""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from extras import _layout
+from model import GPT
+from support import _flags
+from support._console import need, note, run_script
+from tokenizer import Tokenizer
+
+_CARD = """---
+library_name: transformers
+pipeline_tag: text-generation
+---
+
+# A {kind} model from flatgpt
+
+A {family} of {params:,} parameters, with {depth} layers and a context of {context:,} tokens. {origin}
+
+```python
+from transformers import pipeline
+
+generate = pipeline("text-generation", "path/to/this/folder")
+print(generate({prompt}, max_new_tokens=60)[0]["generated_text"])
+```
+
+A small model repeats its training data and makes things up. Before sharing it, say here what it learned from, and
+under which licence.
+"""
+
+
+def _tokenizer(tok: Tokenizer, chat: bool) -> Any:
+    lib = need("tokenizers")
+    if tok.imported:
+        return lib.Tokenizer.from_str(tok.spec["huggingface"])
+    proto = _layout.sentencepiece(tok)
+    # With real spaces in the pieces, a U+2581 in the text matches none, and is spelled in bytes as it is here.
+    pieces = [(p.piece.replace("\u2581", " "), p.score, p.type == p.NORMAL) for p in proto.pieces]
+    if proto.trainer_spec.model_type == proto.trainer_spec.UNIGRAM:
+        # The text "<0x41>" must not be taken for that piece, so whatever is no text gets a hopeless score.
+        scored = [(piece, score if normal else -1e4) for piece, score, normal in pieces]
+        model = lib.models.Unigram(scored, proto.trainer_spec.unk_id, byte_fallback=True)
+    else:  # sentencepiece joins the two neighbours that make the best piece; here every such pair must be listed
+        scores = {piece: score for piece, score, normal in pieces if normal}
+        splits = [(p[:i], p[i:]) for p in sorted(scores, key=lambda p: -scores[p]) for i in range(len(p) - 1, 0, -1)]
+        merges = [(left, right) for left, right in splits if left in scores and right in scores]
+        model = lib.models.BPE({piece: i for i, (piece, *_) in enumerate(pieces)}, merges, byte_fallback=True)
+    theirs, decoders = lib.Tokenizer(model), [lib.decoders.ByteFallback(), lib.decoders.Fuse()]
+    if proto.normalizer_spec.add_dummy_prefix:
+        theirs.normalizer = lib.normalizers.Sequence(
+            [lib.normalizers.Replace("\u2581", " "), lib.normalizers.Prepend(" ")]
+        )
+        decoders.append(lib.decoders.Strip(" ", left=1))
+    theirs.decoder = lib.decoders.Sequence(decoders)
+    theirs.add_special_tokens(sorted(tok.markers, key=tok.__getitem__))
+    if not chat:  # a chat's template writes the start itself, and there must never be two
+        start = [("<|endoftext|>", tok["<|endoftext|>"])]
+        theirs.post_processor = lib.processors.TemplateProcessing("<|endoftext|> $A", special_tokens=start)
+    return theirs
+
+
+def _write(folder: Path, model: GPT, tok: Tokenizer, chat: bool) -> None:
+    cfg, family = model.config, "Qwen3" if model.config.qk_norm else "Llama"
+    start = tok.decode([tok["<|endoftext|>"]])
+    end = _layout.end_of_reply(tok) if chat else start
+    ids = {"bos_token_id": tok[start], "eos_token_id": tok[end], "pad_token_id": tok[start]}
+    config = {"architectures": [f"{family}ForCausalLM"], "model_type": family.lower(), "torch_dtype": "float32"}
+    settings = {
+        "config": config
+        | {name: getattr(cfg, ours) for ours, name in _layout.SIZES.items()}
+        | {"rope_theta": cfg.rope_base, "hidden_act": "silu", **ids, "pad_token_id": None},  # a pad's row never learns
+        # As in sample.py, any marker ends a text.
+        "generation_config": ids | {"eos_token_id": list(dict.fromkeys([tok[end], *tok.markers.values()]))},
+        "tokenizer_config": {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "bos_token": start,
+            "eos_token": end,
+            "pad_token": start,
+            "model_max_length": cfg.context,
+            "model_input_names": ["input_ids", "attention_mask"],
+            "clean_up_tokenization_spaces": False,
+            "chat_template": _layout.chat_template(tok),
+        },
+    }
+    for name, content in settings.items():
+        (folder / f"{name}.json").write_text(json.dumps(content, indent=2), encoding="utf-8")
+    (folder / "tokenizer.json").write_text(_tokenizer(tok, chat).to_str(), encoding="utf-8")
+    weights = {name: weight.clone() for name, weight in _layout.weights(model).items()}
+    (folder / "model.safetensors").write_bytes(need("safetensors.torch").save(weights, {"format": "pt"}))
+    card = _CARD.format(
+        kind="chat" if chat else "base",
+        family=family,
+        params=model.num_params(),
+        origin="It derives from an imported model, whose licence applies." if tok.imported else "It started at random.",
+        prompt='[{"role": "user", "content": "Hello!"}]' if chat else '"The"',
+        **cfg.to_dict(),
+    )
+    (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = _flags.Parser(__doc__)
+    parser.add_argument("ckpt", metavar="CKPT")
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--data", default="data", metavar="DIR", help="has the tokenizer, if the checkpoint does not")
+    args = parser.parse_args(argv)
+    _layout.check_new(args.out)
+    model, tok, content = _layout.load_gpt(args.ckpt, args.data)
+    if not model.config.qk_norm and model.config.width % model.config.heads:
+        raise ValueError("transformers' Llama needs heads that divide the width, and this model's do not")
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".flatgpt-", dir=args.out.parent) as partial:  # all of it, or none
+        _write(Path(partial), model, tok, content.get("chat", False))
+        args.out.mkdir(exist_ok=True)
+        for path in Path(partial).iterdir():
+            path.rename(args.out / path.name)
+    note(f"saved {args.out}: its README.md shows how to load it")
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,47 @@
+"""A Hugging Face model, by hub name or folder, to its files and weights."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+
+from torch import Tensor
+
+from support._console import need
+
+_WANTED = ["*.json", "model*.safetensors", "*.model", "*.jinja", "merges.txt"]  # no code, and no pickles
+
+
+def folder(name: str | Path) -> Path:
+    """The folder itself, or the one that the hub's library downloads the model to."""
+    path = Path(name).expanduser()
+    if not path.is_dir():
+        if path.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(name)):
+            raise ValueError(f"{name} is neither a model's folder nor a hub name like HuggingFaceTB/SmolLM2-135M")
+        download = need("huggingface_hub").snapshot_download
+        try:
+            path = Path(download(str(name), allow_patterns=_WANTED, ignore_patterns=["*/*"]))
+        except Exception as error:  # the library passes on its HTTP client's errors, which share no base class
+            cause = (str(error).strip() or type(error).__name__).splitlines()[0][:150]
+            raise ValueError(f"{name} is no folder here, and cannot be downloaded: {cause}") from None
+    if not (path / "config.json").is_file():
+        raise ValueError(f"{name} has no config.json, so it is not a Hugging Face model: check the name")
+    return path
+
+
+def weights(path: Path) -> dict[str, Tensor]:
+    """The tensors in a folder's safetensors file, or in all its shards."""
+    safetensors, load = need("safetensors"), need("safetensors.torch").load_file
+    index, names = path / "model.safetensors.index.json", ["model.safetensors"]
+    if index.is_file() and not (path / names[0]).is_file():
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    found: dict[str, Tensor] = {}
+    for name in names:
+        if not (path / name).is_file():
+            raise ValueError(f"{path} has no {name}. Only safetensors weights are read: a pickle could run code")
+        try:
+            found |= load(path / name)
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"{path / name} is damaged or incomplete ({error}): fetch it again") from None
+    return found

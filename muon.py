@@ -113,6 +113,20 @@ class Muon(torch.optim.Optimizer):
         )  # fmt: skip
 
 
+# The choices of --optimizer, with their rates at width 128: for the matrices, and for the tables and gains.
+# To try another, add it here and in `build_optimizer`.
+OPTIMIZERS = {"muon": (0.015, 0.006), "adamw": (0.002, 0.006), "sgd": (0.3, 0.3)}
+
+
+def build_optimizer(name: str, groups: list[dict[str, Any]], **for_muon: Any) -> torch.optim.Optimizer:
+    """`groups` come from train.make_optimizer. The loop sets their rates at every step."""
+    if name == "sgd":
+        return torch.optim.SGD(groups, momentum=0.9, nesterov=True)
+    if name == "adamw":
+        return Muon([group | {"adamw": True, "betas": (0.9, 0.99)} for group in groups])
+    return Muon(groups, momentum=0.9, **for_muon)
+
+
 def has_bfloat16(device: torch.device) -> bool:
     """Whether the hardware multiplies in bfloat16. torch will emulate it anywhere, up to a hundred times slower."""
     if device.type == "cuda":

@@ -2,6 +2,7 @@
 # ./run.sh            install, pretrain, fine-tune, chat
 # ./run.sh test       install, and run the everyday tests
 # ./run.sh test-xla   the same for tpu_train.py, in an environment of its own (Linux, 7 GB)
+# ./run.sh test-real  the same against real models, llama.cpp and lm-evaluation-harness (downloads 2 GB)
 # On Windows, type the lines by hand, with `py` for python3 and .venv\Scripts\python for $python.
 set -e
 cd "$(dirname "$0")"
@@ -20,11 +21,18 @@ case "$1" in
         shift
         install .venv -r requirements.txt -r requirements-dev.txt
         exec $python -m pytest "$@" ;;
+    test-real)
+        shift
+        install .venv -r requirements.txt -r requirements-dev.txt lm_eval accelerate
+        PATH="$PATH:$PWD/.venv-llama/bin"
+        command -v llama-server >/dev/null || micromamba create -qy -p "$PWD/.venv-llama" -c conda-forge llama.cpp ||
+            echo "LLAMA.CPP IS MISSING, so its tests will fail: install it, or micromamba" >&2
+        exec $python -m pytest -m real "$@" ;;
     test-xla)
         shift
         install .venv-xla -r requirements-tpu.txt pytest pyarrow
         exec $python -m pytest -m xla "$@" ;;
-    *) echo "usage: ./run.sh [test | test-xla]" >&2; exit 2 ;;
+    *) echo "usage: ./run.sh [test | test-xla | test-real]" >&2; exit 2 ;;
 esac
 
 $python train.py

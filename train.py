@@ -25,7 +25,7 @@ from torch import Tensor
 
 import sample
 from model import GPT, QKV, Config
-from muon import Muon
+from muon import build_optimizer
 from support import _defaults, _flags, checkpoint, corpus
 from support._console import command, note, run_script, show
 from support._run import Run
@@ -78,21 +78,19 @@ def lr_factor(step: int, steps: int, warmup: int = 20, cooldown: float = 0.5) ->
 
 def make_optimizer(model: GPT, args: Namespace) -> torch.optim.Optimizer:
     """Muon for the matrices, and AdamW for the tables and the gains. The loop sets each group's rate from its peak."""
-    groups: dict[tuple[float, float, bool], list[Tensor]] = {}
+    by_role: dict[str, list[Tensor]] = {}
     for name, p in model.named_parameters():
-        is_matrix = p.ndim == 2 and "embed" not in name
-        peak = args.lr if is_matrix else args.lr_embed
-        if name == "embed.weight" and model.unembed is not None:
-            peak *= 6  # a row of this table learns only when its id comes up, so it has to learn fast
-        decay = args.weight_decay * args.lr / peak if p.ndim == 2 and peak else 0.0  # all shrink at the same pace
-        groups.setdefault((peak, decay, not is_matrix), []).append(p)
-    params = [{"params": ps, "peak": k[0], "weight_decay": k[1], "adamw": k[2]} for k, ps in groups.items()]
-    if args.optimizer == "sgd":
-        return torch.optim.SGD(params, momentum=0.9, nesterov=True)
-    if args.optimizer == "adamw":
-        params = [group | {"adamw": True, "betas": (0.9, 0.99)} for group in params]
+        role = "gain" if p.ndim != 2 else "table" if "embed" in name else "matrix"
+        by_role.setdefault("lookup" if name == "embed.weight" and model.unembed else role, []).append(p)
+    # A row of a table that is only looked up learns when its id comes up, and no other time: it has to learn fast.
+    peaks = {"matrix": args.lr, "table": args.lr_embed, "gain": args.lr_embed, "lookup": 6 * args.lr_embed}
+    groups = []
+    for role, params in by_role.items():
+        # A step shrinks a weight by its rate times its decay. Make that the same for all, and leave the gains alone.
+        decay = args.weight_decay * args.lr / peaks[role] if role != "gain" and peaks[role] else 0.0
+        groups.append({"params": params, "peak": peaks[role], "weight_decay": decay, "adamw": role != "matrix"})
     split = {module.weight: module.sizes for module in model.modules() if isinstance(module, QKV)}
-    return Muon(params, momentum=0.9, split=split, float32=args.dtype == "float32")
+    return build_optimizer(args.optimizer, groups, split=split, float32=args.dtype == "float32")
 
 
 def train_step(model: GPT, optimizer: torch.optim.Optimizer, batch: Batch, args: Namespace, machine: Machine) -> Tensor:

@@ -70,7 +70,11 @@ def _speed(args: Namespace, mesh: Mesh) -> None:
     passages, questions, _ = _squad(args.squad)
     sentences = [sentence for passage in passages for sentence in re.split(r"(?<=[.?!]) (?=[A-Z])", passage)]
     for name in args.model:
-        for kind, texts in {"questions": questions[:128], "sentences": sentences[:128], "passages": passages[:64]}.items():
+        for kind, texts in {
+            "questions": questions[:128],
+            "sentences": sentences[:128],
+            "passages": passages[:64],
+        }.items():
             show(f"{name}, {kind} {_race_padded(name, texts, mesh)}")
 
 
@@ -109,7 +113,9 @@ def _million(args: Namespace, mesh: Mesh) -> None:
             one=lambda: list(index.search(encoder(query), 10)),
             many=lambda: list(index.search(encoder(query * 32), 10)),
         )
-    show(f"a million rows of {encoder.width}: {seconds['one']:.3f} s for a query, {seconds['many'] / 32:.3f} s each for 32")
+    show(
+        f"a million rows of {encoder.width}: {seconds['one']:.3f} s for a query, {seconds['many'] / 32:.3f} s each for 32"
+    )
 
 
 def _main() -> None:

@@ -26,6 +26,7 @@ import torch
 import sample
 import sft
 import train
+from extras import relm
 from model import GPT, Config
 from support import _defaults, _flags, chats, checkpoint, demo
 from support._console import run_script, show
@@ -146,6 +147,26 @@ def _epoch(args: Namespace, machine: Machine) -> None:
     show(f"epoch: {seconds['ours']:.1f} s for {len(examples):,} chats in rows {full:.0%} full{versus}")
 
 
+def _context(args: Namespace, machine: Machine) -> None:
+    """What a token costs the GPT and the attention-free model, as the text before it grows."""
+    for length in (128, 512, 2048, 8192):
+        configs = {"gpt": Config(4096, length + 99, 4, 256, 4), "relm": relm.Config(4096, length + 99, 4, 256)}
+        for name, config in configs.items():
+            show(f"context {length}, {name}: {_token_costs(checkpoint.new_model(config), length, machine)}")
+
+
+def _token_costs(model: GPT, length: int, machine: Machine) -> str:
+    rows = train.text_rows(np.random.default_rng(0).integers(4096, size=9999), length)
+    batch = train.batch_at(rows, 0, max(1, 2048 // length), 0)
+    step, x = _stepper(model, machine, len(batch["x"]), length), batch["x"][:1].to(machine.device)
+    learn = _race(2, machine, step=lambda: step(batch))["step"] / batch["x"].numel()
+    with torch.inference_mode():
+        cache = model.new_cache()
+        model.eval()(x, cache=cache)
+        write = _race(60, machine, write=lambda: model(x[:, :1], cache=cache))["write"]
+    return f"{learn * 1e3:.2f} ms a token to train, {write * 1e3:.2f} ms to write"
+
+
 def _quality(args: Namespace, machine: Machine) -> None:
     """The whole process, from raw text to a saved checkpoint, with no data folder yet."""
     flags = json.loads((_HERE / "recipes.json").read_text(encoding="utf-8")).get(args.recipe, args.recipe.split())
@@ -163,7 +184,7 @@ def _quality(args: Namespace, machine: Machine) -> None:
 
 
 def _main() -> None:
-    parts = {"step": _step, "decode": _decode, "epoch": _epoch, "quality": _quality}
+    parts = {"step": _step, "decode": _decode, "epoch": _epoch, "quality": _quality, "context": _context}
     parser = _flags.Parser(__doc__)
     add = parser.add_argument
     add("--only", nargs="+", choices=list(parts))

@@ -117,14 +117,21 @@ def _write(out: Path, about: dict[str, Any], vectors: Iterator[np.ndarray], reco
                 file.write(part)
 
 
+def _is_index(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(16) == b'{"flatgpt_index"'
+
+
 def _header(path: Path) -> tuple[dict[str, Any], int]:
     """An index's first line, and where it ends."""
     if not path.is_file():
         raise ValueError(f"{path} {'is a folder' if path.exists() else 'does not exist'}: name an index file")
+    if not _is_index(path):
+        raise ValueError(f"{path} is not an index: `index FILE --model MODEL --out INDEX` builds one")
     with path.open("rb") as file:
         line = file.readline(1 << 20)
-    if not line.startswith(b'{"flatgpt_index": '):
-        raise ValueError(f"{path} is not an index: `index FILE --model MODEL --out INDEX` builds one")
     try:
         about = json.loads(line)
     except ValueError:
@@ -226,7 +233,7 @@ def _record(number: int, fields: dict[str, Any]) -> bytes:
 
 def _index(args: Namespace, mesh: Mesh) -> None:
     def read() -> list[tuple[str, bytes]]:
-        if args.out.is_dir() or (args.out.exists() and not args.out.read_bytes().startswith(b'{"flatgpt_index"')):
+        if args.out.exists() and not _is_index(args.out):
             raise ValueError(f"{args.out} exists, and is not an index: choose another --out")
         return [(text, _record(number, fields)) for number, text, fields in _read(args.file, args)]
 

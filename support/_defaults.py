@@ -10,6 +10,7 @@ from argparse import Namespace
 from collections.abc import Callable
 
 from model import Config
+from muon import OPTIMIZERS
 from support import _flags, checkpoint
 from support._console import note
 from support._flags import fill
@@ -72,11 +73,11 @@ def imported(args: Namespace, width: int) -> None:
 
 
 def rates(args: Namespace, width: int, scale: float) -> None:
-    """Muon's step has the same effect at any width. AdamW's adds up over the width, so it shrinks as that grows."""
+    """Muon's step has the same effect at any width. The others' adds up over the width, so it shrinks with it."""
     fill(args, optimizer="muon")
-    adam = 0.006 * (128 / width) ** 0.5
-    lr, lr_embed = {"muon": (0.015, adam), "adamw": (adam / 3, adam), "sgd": (0.3, 0.3)}[args.optimizer]
-    fill(args, lr=round(lr * scale, 6), lr_embed=round(lr_embed * scale, 6))
+    (lr, lr_embed), narrow = OPTIMIZERS[args.optimizer], (128 / width) ** 0.5
+    lr *= 1 if args.optimizer == "muon" else narrow
+    fill(args, lr=round(lr * scale, 6), lr_embed=round(lr_embed * narrow * scale, 6))
 
 
 def minutes(

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from muon import OPTIMIZERS
 from support import checkpoint, files
 
 # These change where and how a run computes, but not its updates.
@@ -87,7 +88,7 @@ def _add_training(parser: Parser, out: str) -> None:
     add("--context", type=count, help="tokens in a row")
     add("--batch", type=count, help="rows in a step, over all devices")
     add("--micro-batch", type=count, help="rows at a time on a device: fewer need less memory, for the same update")
-    add("--optimizer", choices=["muon", "adamw", "sgd"], help="for the matrices (muon; adamw for an imported model)")
+    add("--optimizer", choices=list(OPTIMIZERS), help="for the matrices (muon; adamw for an imported model)")
     add("--lr", type=positive, help="the matrices' peak learning rate")
     add("--lr-embed", type=amount, help="the peak learning rate of the embeddings and gains")
     add("--weight-decay", type=amount, help="each step shrinks the weights by this times the rate")

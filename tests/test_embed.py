@@ -18,7 +18,7 @@ from extras.t5 import Mesh
 from support import checkpoint
 
 TEXTS = [prose(1 + i % 4, i).strip().replace("\n", " ") for i in range(23)]
-TABLE = "Name,Description,Score\ncat,sat on the mat,1\n,,2\nowl,\"flew, quietly\",3\n고양이,café,\n"
+TABLE = 'Name,Description,Score\ncat,sat on the mat,1\n,,2\nowl,"flew, quietly",3\n고양이,café,\n'
 TEMPLATE = ["--template", "{name}: {Description}"]
 
 
@@ -95,7 +95,13 @@ def test_empty_rows_keep_their_numbers_and_no_field_is_lost(models, capsys):
     index("gpt.pt", *TEMPLATE)
     assert "skipped 1 empty rows" in capsys.readouterr().err
     found = search(capsys, "owl: flew, quietly")
-    assert found[0] == {"row": 2, "score": pytest.approx(1), "name": "owl", "description": "flew, quietly", "_score": "3"}
+    assert found[0] == {
+        "row": 2,
+        "score": pytest.approx(1),
+        "name": "owl",
+        "description": "flew, quietly",
+        "_score": "3",
+    }
     assert sorted(line["row"] for line in found) == [0, 2, 3]
     rows = '{"text": null}\n{"other": 1}\n{"text": "a\\u009b\\u2028\\ud83d", "x": [NaN], "row": 9}\n{"text": " "}\n'
     index("gpt.pt", name="t.jsonl", content=rows)
@@ -190,7 +196,9 @@ def test_an_index_of_format_1_still_opens(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "lines", "shards", "rows"), [("gated", 2, 2, 23), ("gpt", 1, 2, 23), ("gpt", 3, 1, 2)])
+@pytest.mark.parametrize(
+    ("kind", "lines", "shards", "rows"), [("gated", 2, 2, 23), ("gpt", 1, 2, 23), ("gpt", 3, 1, 2)]
+)
 def test_a_mesh_builds_the_index_of_one_process(models, kind, lines, shards, rows):
     alone = index(models[kind], name="t.txt", content="\n".join(["", *TEXTS[:rows]]))
     flags = ["--model", models[kind], "--out", "mesh.idx", "--batch", 5, "--mesh", f"{lines},{shards}"]
@@ -204,7 +212,12 @@ def test_a_mesh_builds_the_index_of_one_process(models, kind, lines, shards, row
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
 @torch.no_grad()
 def test_a_real_model_gives_the_vectors_of_a_padded_transformers_loop(name, capsys):
-    rows = ["The dog barked at the postman.", "Interest rates rose again.", "Bake the bread for an hour.", "word " * 200]
+    rows = [
+        "The dog barked at the postman.",
+        "Interest rates rose again.",
+        "Bake the bread for an hour.",
+        "word " * 200,
+    ]
     vectors = index(name, "--context", "128", name="t.txt", content="\n".join(rows))
     options = {"padding": "max_length", "truncation": True, "max_length": 128, "return_tensors": "pt"}
     batch = transformers.AutoTokenizer.from_pretrained(name)(rows, **options)

@@ -139,13 +139,13 @@ def test_a_recomputed_chunk_drops_what_it_dropped_before(tiny):
     with torch.no_grad():
         before = loss()
         weight += 1e-8 * weight.grad
-        assert (loss() - before) / 1e-8 == pytest.approx(weight.grad.square().sum(), rel=1e-3)
+        assert (loss() - before).item() / 1e-8 == pytest.approx(weight.grad.square().sum().item(), rel=1e-3)
 
 
 def test_shard_dropout_keeps_the_mean_and_is_fresh_each_time():
     dropout, x = t5_model._ShardDropout(0.25), torch.ones(100_000)
     first, second = dropout(x), dropout(x)
-    assert (first == 0).float().mean() == pytest.approx(0.25, abs=0.01) and first.mean() == pytest.approx(1, abs=0.02)
+    assert abs((first == 0).float().mean() - 0.25) < 0.01 and abs(first.mean() - 1) < 0.02
     assert not torch.equal(first, second) and dropout.eval()(x) is x
 
 
@@ -157,7 +157,8 @@ def test_the_cache_gives_the_same_logits_and_greedy_text(tiny, kind):
     steps = [loaded.model.decode(part, memory, mask, cache) for part in x.split([3, 1, 1, 10, 1, 13], 1)]
     torch.testing.assert_close(torch.cat(steps, 1), loaded.model(source, mask, x), atol=1e-4, rtol=1e-4)
     sources = [loaded.encode(prose(1 + i % 3, i)) for i in range(5)]
-    alone = [theirs(tiny[kind]).generate(torch.tensor([ids]), max_new_tokens=20)[0].tolist() for ids in sources]
+    write = functools.partial(theirs(tiny[kind]).generate, max_new_tokens=20, use_cache=False)
+    alone = [write(torch.tensor([ids]))[0].tolist() for ids in sources]
     assert loaded.generate(sources, GREEDY) == [loaded.decode(ids) for ids in alone]
 
 

@@ -113,7 +113,7 @@ class Tokenizer:
         return ids, mask + [0] * (len(ids) - len(mask))
 
     def _between(self, opening: str, text: str, closing: str) -> list[int]:
-        """An imported format has plain text beside its markers ("<|im_start|>user\\n"), which merges with the turn's."""
+        """Imported formats have text beside their markers ("<|im_start|>user\\n"), which merges with the turn's."""
         *before, head = self._marker_pattern.split(opening)
         tail, *after = self._marker_pattern.split(closing)
         return self.encode("".join(before), True) + self.encode(head + text + tail) + self.encode("".join(after), True)

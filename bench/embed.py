@@ -113,9 +113,7 @@ def _million(args: Namespace, mesh: Mesh) -> None:
             one=lambda: list(index.search(encoder(query), 10)),
             many=lambda: list(index.search(encoder(query * 32), 10)),
         )
-    show(
-        f"a million rows of {encoder.width}: {seconds['one']:.3f} s for a query, {seconds['many'] / 32:.3f} s each for 32"
-    )
+    show(f"a million rows of {encoder.width}: a query takes {seconds['one']:.3f} s, and 32 {seconds['many']:.3f} s")
 
 
 def _main() -> None:

@@ -3,10 +3,10 @@
     python model.py     # the shapes, the parameters and the cost
 
 Each id becomes a vector. A stack of blocks adds to those vectors: attention fetches from earlier positions, then a
-feed-forward network works on each position alone. The last vector, compared with every id's own, gives the scores.
+feed-forward network works on each position alone. A table with a row for each id turns the results into scores.
 This is exactly transformers' Qwen3 (or Llama, without QK-norm), and tests/test_model.py holds it to that.
 
-Read from `Attention` to `GPT` for the transformer. Its small parts follow, and then faster forms of plain things.
+Read from `_attend` to `GPT` for the transformer. Its small parts follow, and then faster forms of plain things.
 Shapes: B rows, T positions, C the width, H heads, D the size of a head, V the vocabulary.
 """
 
@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import flex_attention as flex
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint as recomputed
 
 
 @dataclass
@@ -54,8 +54,17 @@ class Config:
         return asdict(self)
 
 
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """Each position takes a mean of the values that it may see, weighted by how well their keys match its query."""
+    T, D = q.shape[2:]
+    mask = torch.ones(T, T, dtype=torch.bool, device=q.device).tril() if mask is None else mask
+    scores = torch.einsum("bhqd,bhkd->bhqk", q * D**-0.5, k)  # (B, H, T, T)
+    weights = (scores + torch.where(mask, 0.0, -torch.inf).to(q.dtype)).softmax(-1)
+    return torch.einsum("bhqk,bhkd->bhqd", weights.to(v.dtype), v)
+
+
 class Attention(nn.Module):
-    """Each position asks (q), and fetches the values (v) of the earlier ones whose keys (k) match: see `_attend`."""
+    """Each position makes a query (what it looks for), a key (what it has) and a value (what it hands over)."""
 
     def __init__(self, cfg: Config) -> None:
         super().__init__()
@@ -73,7 +82,7 @@ class Attention(nn.Module):
         q, k, v = (part.to(v.dtype).transpose(1, 2) for part in (q, k, v))  # (B, H, T, D)
         if cache is not None:
             k, v = cache.extend(k, v)
-        return self.out(_attend_fast(q, k, v, mask).transpose(1, 2).reshape(B, T, -1))
+        return self.out(_attend_fast(q, k, v, mask).transpose(1, 2).reshape(B, T, -1))  # as `_attend` computes it
 
 
 class FeedForward(nn.Module):
@@ -102,8 +111,8 @@ class Block(nn.Module):
         nn.init.zeros_(self.ffn.down.weight)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor:
-        x = x + _dropout(self.attn(self.attn_norm(x), cos, sin, mask, cache), self.dropout, self.training)
-        return x + _dropout(self.ffn(self.ffn_norm(x)), self.dropout, self.training)
+        x = x + F.dropout(self.attn(self.attn_norm(x), cos, sin, mask, cache), self.dropout, self.training)
+        return x + F.dropout(self.ffn(self.ffn_norm(x)), self.dropout, self.training)
 
 
 class GPT(nn.Module):
@@ -125,12 +134,12 @@ class GPT(nn.Module):
     def states(self, x: Tensor, segments: Tensor | None = None, cache: list[Cache] | None = None) -> Tensor:
         """Ids (B, T) to what the model has made of the text up to each of them (B, T, C)."""
         start = cache[0].length if cache else 0
-        cos, sin = self.rotary.angles(start, start + x.size(1))
+        cos, sin = self.rotary(start, start + x.size(1))
         mask = _mask(x, start, segments)
-        h = _dropout(self.embed(x.long()), self.config.dropout, self.training)
+        h = F.dropout(self.embed(x.long()), self.config.dropout, self.training)
         for i, block in enumerate(self.blocks):
             if self.checkpoint_activations and h.requires_grad:
-                h = checkpoint(block, h, cos, sin, mask, None, use_reentrant=False)
+                h = recomputed(block, h, cos, sin, mask, None, use_reentrant=False)
             else:
                 h = block(h, cos, sin, mask, cache[i] if cache else None)
         return self.norm(h)
@@ -154,7 +163,7 @@ class GPT(nn.Module):
             return F.linear(h[:, -1:] if cache else h, table), None
         if shortlist is not None:
             table = table.index_select(0, shortlist)
-        return None, _loss(h, table, y, loss_mask, boost, label_smoothing)
+        return None, _loss(h, table, y, loss_mask, boost, label_smoothing)  # F.cross_entropy(h @ table.T, y), masked
 
     def new_cache(self) -> list[Cache]:
         return [Cache() for _ in self.blocks]
@@ -196,7 +205,7 @@ class _Rotary(nn.Module):
         self.register_buffer("cos", torch.cat([angles.cos(), angles.cos()], -1), persistent=False)
         self.register_buffer("sin", torch.cat([-angles.sin(), angles.sin()], -1), persistent=False)
 
-    def angles(self, start: int, end: int) -> tuple[Tensor, Tensor]:
+    def forward(self, start: int, end: int) -> tuple[Tensor, Tensor]:
         if end > len(self.cos):
             raise ValueError(f"{end} tokens do not fit the model's context of {len(self.cos)}")
         return self.cos[start:end], self.sin[start:end]
@@ -238,10 +247,6 @@ class Cache:
         return self.k[:, :, : self.length], self.v[:, :, : self.length]
 
 
-def _dropout(x: Tensor, share: float, training: bool) -> Tensor:
-    return F.dropout(x, share) if training and share else x
-
-
 def _mask(x: Tensor, start: int, segments: Tensor | None) -> Any:
     """Who sees whom. None stands for the usual rule: a position sees itself and all before it."""
     (B, T), device = x.shape, x.device
@@ -255,15 +260,6 @@ def _mask(x: Tensor, start: int, segments: Tensor | None) -> Any:
         return flex.create_block_mask(sees, B, None, T, T, device)
     places = torch.arange(T, device=device)
     return sees(torch.arange(B, device=device).view(B, 1, 1, 1), None, places[:, None], places)  # (B, 1, T, T)
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    """Each position takes a mean of the values that it may see, weighted by how well their keys match its query."""
-    T, D = q.shape[2:]
-    mask = torch.ones(T, T, dtype=torch.bool, device=q.device).tril() if mask is None else mask
-    scores = torch.einsum("bhqd,bhkd->bhqk", q * D**-0.5, k)  # (B, H, T, T)
-    weights = (scores + torch.where(mask, 0.0, -torch.inf).to(q.dtype)).softmax(-1)
-    return torch.einsum("bhqk,bhkd->bhqd", weights.to(v.dtype), v)
 
 
 # The rest is for speed: each equals a plain form, and tests/test_model.py shows that. Skip it on a first reading.
@@ -296,16 +292,8 @@ class _ChunkedLoss(torch.autograd.Function):
     """The logits are the largest tensor of a step. Make a few rows, use them for the loss and its gradient, forget."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        h: Tensor,
-        table: Tensor,
-        y: Tensor,
-        weight: Tensor,
-        boost: Tensor | None,
-        smoothing: float,
-        train: bool,
-    ) -> Tensor:
+    def forward(ctx: Any, h: Tensor, table: Tensor, *settings: Any) -> Tensor:
+        y, weight, boost, smoothing, train = settings  # these get no gradient
         V, device = len(table), h.device.type
         chunk = len(h) if device == "xla" else max(256, (2**21 if h.is_cpu else 2**27) // V)  # XLA plans its own memory
         loss, d_h, d_table = weight.new_zeros(()), torch.zeros_like(h), torch.zeros_like(table)
@@ -351,7 +339,7 @@ class _CpuRMSNorm(torch.autograd.Function):
 
 
 if __name__ == "__main__":
-    model = GPT(Config())
+    model = GPT(Config(vocab=8192, depth=2, heads=2, tied=False))  # what `python train.py` builds
     for name, p in model.named_parameters():
         print(f"{name:32} {tuple(p.shape)}")
-    print(f"{model.num_params():,} parameters; training costs {model.flops_per_token():,} operations a token")
+    print(f"{model.num_params():,} parameters; up to {model.flops_per_token():,} operations to train on a token")

@@ -30,7 +30,7 @@ def orthogonalize(g: Tensor, float32: bool = False) -> Tensor:
     """Bring the singular values of each matrix in g (..., rows, columns) near to 1, by Newton-Schulz iteration.
 
     a X + b (X X^T) X + c (X X^T)^2 X keeps U and V, and maps each singular value s to a s + b s^3 + c s^5. Four such
-    steps do not converge, and need not: they take everything from 0.003 up to within about a quarter of 1.
+    steps do not converge, and need not: every value between 0.003 and 1 ends between about 0.75 and 1.25.
     """
     tall = g.size(-2) > g.size(-1)
     x = (g.mT if tall else g).float()  # wide, so that X X^T is the smaller square
@@ -122,9 +122,9 @@ def build_optimizer(name: str, groups: list[dict[str, Any]], **for_muon: Any) ->
     """`groups` come from train.make_optimizer. The loop sets their rates at every step."""
     if name == "sgd":
         return torch.optim.SGD(groups, momentum=0.9, nesterov=True)
-    if name == "adamw":
+    if name == "adamw":  # the class above has AdamW's step too: give it every group
         return Muon([group | {"adamw": True, "betas": (0.9, 0.99)} for group in groups])
-    return Muon(groups, momentum=0.9, **for_muon)
+    return Muon(groups, momentum=0.9, **for_muon)  # short runs do better with a shorter memory than the usual 0.95
 
 
 def has_bfloat16(device: torch.device) -> bool:

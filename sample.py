@@ -1,6 +1,6 @@
 """Generation: talk to a model, or let it continue a text.
 
-    python sample.py                                                    # chat with the last model that you trained
+    python sample.py                                                    # chat with runs/chat, or else try runs/base
     python sample.py --ckpt runs/base/ckpt_final.pt --prompt "def "     # continue a text
 
 The model only scores the next token. To write, draw one token from those scores, append it, and ask again. A chat
@@ -79,9 +79,8 @@ def generate(
             new = logits.argmax(-1, keepdim=True)
         else:  # lay the chances end to end, and see where a random point falls
             ends = probabilities(logits, how).cumsum(-1)
-            new = torch.searchsorted(
-                ends, (1 - torch.rand(samples, 1, generator=generator, device=device)) * ends[:, -1:]
-            )
+            point = 1 - torch.rand(samples, 1, generator=generator, device=device)
+            new = torch.searchsorted(ends, point * ends[:, -1:])
         ids = torch.cat([ids, new], 1)
         tokens = new[:, 0].tolist()
         done = [was or token in stop for was, token in zip(done, tokens, strict=True)]
@@ -109,7 +108,11 @@ def stream(
 
 
 def text_prompt(tok: Tokenizer, text: str, opening: str = "") -> list[int]:
-    """A text starts as documents did in training. With no text, `opening` stands for the end of a paragraph."""
+    """A text starts as documents did in training, after <|endoftext|>.
+
+    A model that has read only a few documents has hardly seen that marker. With no text to go on, it does better
+    after `opening`, which is how a paragraph ends in its corpus, such as ".\\n\\n".
+    """
     if not text:
         return tok.encode(opening) or [tok["<|endoftext|>"]]
     return tok.encode(tok.spec.get("text_start", "<|endoftext|>"), allow_special=True) + tok.encode(text)
@@ -156,17 +159,21 @@ def _print(pieces: Iterator[str]) -> str:
     return text
 
 
+def _default_checkpoint() -> Path:
+    found = [path for path in (Path("runs/chat/ckpt_final.pt"), Path("runs/base/ckpt_final.pt")) if path.exists()]
+    if not found:
+        raise ValueError("there is no model in runs/ yet: run `python train.py`, or name one with --ckpt")
+    if found[0].stat().st_mtime < found[-1].stat().st_mtime:
+        note(f"using {found[0]}. For the model that you have pretrained since, pass --ckpt {found[-1]}")
+    return found[0]
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     args = _flags.sampling(__doc__).parse_args(argv)
-    path = args.ckpt or next(
-        filter(Path.exists, map(Path, ["runs/chat/ckpt_final.pt", "runs/base/ckpt_final.pt"])), None
-    )
-    if not path:
-        raise ValueError("there is no model in runs/ yet: run `python train.py`, or name one with --ckpt")
     machine = Machine(args.device, "float32" if args.dtype == "auto" else args.dtype)
-    model, tok, content = checkpoint.load(path, args.data)
+    model, tok, saved = checkpoint.load(args.ckpt or _default_checkpoint(), args.data)
     model.to(machine.device, machine.dtype)
-    _flags.fill(args, chat=content.get("chat", False), max_tokens=max(256, args.min_tokens))
+    _flags.fill(args, chat=saved.get("chat", False), max_tokens=max(256, args.min_tokens))
     _flags.fill(args, temperature=0.3 if args.chat else 0.8)
     if args.min_tokens > args.max_tokens:
         raise ValueError("--min-tokens is above --max-tokens: lower it")
@@ -176,7 +183,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     start = [{"role": "system", "content": args.system}] if args.system else []
     if not args.chat:
-        ids = text_prompt(tok, args.prompt or "", content.get("corpus", {}).get("opening", ""))
+        ids = text_prompt(tok, args.prompt or "", saved.get("corpus", {}).get("opening", ""))
         _print(stream(model, tok, ids, how, args.samples, lead=args.prompt or ""))
     elif args.prompt is not None:
         ids = chat_prompt(tok, [*start, {"role": "user", "content": args.prompt}], model.config.context)

@@ -19,7 +19,6 @@ import bisect
 import hashlib
 import itertools
 import json
-import math
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -59,12 +58,13 @@ def chat_rows(examples: Sequence[Example], context: int) -> Rows:
     rows = pack([example.shape[1] for example in examples], context + 1)  # x and y each leave out one token
 
     def take(numbers: np.ndarray) -> Batch:
-        ids, learned, segments = packed = np.zeros((3, len(numbers), context + 1), np.int64)
+        ids, learned, segments = np.zeros((3, len(numbers), context + 1), np.int64)
         for i, number in enumerate(numbers):
             end = 0
             for segment, item in enumerate(rows[number % len(rows)], 1):
                 start, end = end, end + examples[item].shape[1]
-                packed[:2, i, start:end], segments[i, start:end] = examples[item], segment
+                ids[i, start:end], learned[i, start:end] = examples[item]
+                segments[i, start:end] = segment
         batch = {"x": ids[:, :-1], "y": ids[:, 1:], "loss_mask": learned[:, 1:], "segments": segments[:, :-1]}
         return {name: torch.from_numpy(array) for name, array in batch.items()}
 
@@ -91,10 +91,7 @@ def _digest(value: Any) -> str:
 def _split(conversations: list[Chat], tok: Tokenizer, args: Namespace, base_context: int) -> tuple[Rows, Rows | None]:
     """The rows to train on and those to validate on, with a word on all that was left out."""
     whole = [np.array(tok.render(chat), np.int32) for chat in conversations]
-    nearly_all = np.quantile([example.shape[1] for example in whole], 0.99, method="higher")
-    _flags.fill(
-        args, context=max(min(base_context, 512), min(32 * math.ceil(nearly_all / 32), max(base_context, 2048)))
-    )
+    _flags.fill(args, context=_defaults.chat_context([example.shape[1] for example in whole], base_context))
     train: list[Example] = []
     val: list[Example] = []
     cut = 0
@@ -133,7 +130,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not (last or args.base):
         raise ValueError("name the model to fine-tune, as in --base runs/base/ckpt_final.pt")
     machine = Machine(args.device, args.dtype)
-    model, tok, content = checkpoint.load(last or args.base, args.data)
+    model, tok, saved = checkpoint.load(last or args.base, args.data)
 
     default = Path(args.data) / "chats.jsonl"
     _flags.fill(args, chats=[files.absolute(str(default))])
@@ -141,18 +138,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         machine.once(lambda: None if default.exists() else demo.write_chats(default))
     read = machine.once(lambda: {name: chats.read(name, args.encoding, args.data) for name in args.chats})
     sources = [_digest(found) for found in read.values()]
-    if last and sources != content["sources"]:
-        changed = [name for name, digest in zip(read, sources, strict=True) if digest not in content["sources"]]
+    if last and sources != saved["sources"]:
+        changed = [name for name, digest in zip(read, sources, strict=True) if digest not in saved["sources"]]
         raise ValueError(f"{(changed or ['--chats'])[0]} has changed since this run began: put it back, or start anew")
 
     train, val = _split([chat for found in read.values() for chat in found], tok, args, model.config.context)
     if args.show:
         return _show_row(train, tok)
-    if tok.imported:
-        _defaults.imported(args, model.config.width)
-    _defaults.fine_tuning(args, train.size, model.config.width, machine.world)
+    _defaults.fine_tuning(args, train.size, model.config.width, machine.world, tok.imported)
     model = checkpoint.resized(model, context=max(args.context, model.config.context), dropout=args.dropout)
-    fit(model, train, val, Run(args, machine, tok, {"chat": True, "sources": sources}, content if last else None))
+    fit(model, train, val, Run(args, machine, tok, {"chat": True, "sources": sources}, saved if last else None))
     final = Path(args.out) / "ckpt_final.pt"
     note(f"saved {final}. Next:\n  {command('sample', '--ckpt', final)}")
 

@@ -7,6 +7,8 @@ keep merging the commonest pair of neighbours into a new piece. A character with
 bytes, so no text is ever unknown. A few more ids, the markers, stand for no text at all. They give it structure:
 
     <|endoftext|><|user|>hi<|end|><|assistant|>Hello!<|end|>
+
+The sentencepiece library does the merging. Read `encode`, `decoder` and `render`: the rest only sets it up.
 """
 
 from __future__ import annotations
@@ -100,14 +102,14 @@ class Tokenizer:
         if form["system"] and not (chat and chat[0]["role"] == "system"):
             chat = [{"role": "system", "content": form["system"]}, *chat]
         ids = self.encode(form["start"], allow_special=True)
-        mask: list[int] = []
+        mask = [0] * len(ids)
         for turn in chat:
             opening, closing = form["roles"][turn["role"]]
-            first = len(ids) + len(self.encode(opening, allow_special=True))
-            ids += self._between(opening, turn["content"], closing)
-            if turn["role"] == "assistant":  # from its text up to the first id of the closing, which ends the reply
-                last = len(ids) - len(self.encode(closing, allow_special=True))
-                mask += [int(first <= place <= last) for place in range(len(mask), len(ids))]
+            new = self._between(opening, turn["content"], closing)
+            text_starts = len(self.encode(opening, allow_special=True))
+            end_marker = len(new) - len(self.encode(closing, allow_special=True))
+            ids += new
+            mask += [int(turn["role"] == "assistant" and text_starts <= i <= end_marker) for i in range(len(new))]
         if prompt:
             ids += self.encode(form["roles"]["assistant"][0], allow_special=True)
         return ids, mask + [0] * (len(ids) - len(mask))

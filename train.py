@@ -58,9 +58,9 @@ def text_rows(tokens: np.ndarray, context: int) -> Rows:
     return Rows(size, take)
 
 
-def batch_at(rows: Rows, step: int, size: int, seed: int) -> Batch:
+def batch_at(rows: Rows, step: int, batch_size: int, seed: int) -> Batch:
     """Each epoch visits every row once, shuffled. A batch depends on the seed and step alone, so resuming is exact."""
-    places = [divmod(place, rows.size) for place in range(step * size, (step + 1) * size)]
+    places = [divmod(place, rows.size) for place in range(step * batch_size, (step + 1) * batch_size)]
     return rows.take(np.array([epoch * rows.size + _shuffled(rows.size, seed, epoch)[i] for epoch, i in places]))
 
 
@@ -80,10 +80,14 @@ def make_optimizer(model: GPT, args: Namespace) -> torch.optim.Optimizer:
     """Muon for the matrices, and AdamW for the tables and the gains. The loop sets each group's rate from its peak."""
     by_role: dict[str, list[Tensor]] = {}
     for name, p in model.named_parameters():
-        role = "gain" if p.ndim != 2 else "table" if "embed" in name else "matrix"
-        by_role.setdefault("lookup" if name == "embed.weight" and model.unembed else role, []).append(p)
-    # A row of a table that is only looked up learns when its id comes up, and no other time: it has to learn fast.
-    peaks = {"matrix": args.lr, "table": args.lr_embed, "gain": args.lr_embed, "lookup": 6 * args.lr_embed}
+        if name == "embed.weight" and model.unembed:
+            role = "input table"  # a row of it learns only when its id comes up, so it has to learn fast
+        elif "embed" in name:
+            role = "table"
+        else:
+            role = "matrix" if p.ndim == 2 else "gain"
+        by_role.setdefault(role, []).append(p)
+    peaks = {"matrix": args.lr, "table": args.lr_embed, "gain": args.lr_embed, "input table": 6 * args.lr_embed}
     groups = []
     for role, params in by_role.items():
         # A step shrinks a weight by its rate times its decay. Make that the same for all, and leave the gains alone.
@@ -94,7 +98,11 @@ def make_optimizer(model: GPT, args: Namespace) -> torch.optim.Optimizer:
 
 
 def train_step(model: GPT, optimizer: torch.optim.Optimizer, batch: Batch, args: Namespace, machine: Machine) -> Tensor:
-    """One update. Returns this process's part of the loss, still on the device; NaN if the gradient was not finite."""
+    """Forward, backward, clip, update. Returns this process's share of the loss, or NaN if a gradient was not finite.
+
+    A batch that is too large for memory comes in parts. On a laptop there is usually one part and one process
+    (`world` is 1), and the scaler and `end_step` do nothing of their own: those are for float16 and for a TPU.
+    """
     targets, parts = max(1, int(batch["loss_mask"].sum())), machine.parts(batch)
     losses = []
     for part in parts:
@@ -102,12 +110,11 @@ def train_step(model: GPT, optimizer: torch.optim.Optimizer, batch: Batch, args:
             _, loss = model(**machine.put(part), label_smoothing=args.label_smoothing)
         # Weigh each part by its targets. A mean of means would give a short reply the weight of a long one.
         loss = loss * (int(part["loss_mask"].sum()) / targets)
-        # Gradients add up over the parts, and are averaged over the processes. The scaler acts only in float16.
-        machine.scaler.scale(loss * machine.world).backward()
+        machine.scaler.scale(loss * machine.world).backward()  # adds up over the parts; the processes take a mean
         losses.append(loss.detach())
     machine.scaler.unscale_(optimizer)
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # one odd batch must not throw the weights far
-    machine.scaler.step(optimizer)
+    machine.scaler.step(optimizer)  # optimizer.step()
     machine.scaler.update()
     model.zero_grad()
     loss = sum(losses) + 0 * norm  # 0 * inf is NaN: one number reports on both
@@ -116,12 +123,12 @@ def train_step(model: GPT, optimizer: torch.optim.Optimizer, batch: Batch, args:
 
 
 @torch.no_grad()
-def evaluate(model: GPT, rows: Rows, tok: Tokenizer, machine: Machine, most: int = 0) -> tuple[float, float]:
-    """Cross-entropy per token, and bits per byte, on all the rows or on `most` evenly spaced ones.
+def evaluate(model: GPT, rows: Rows, tok: Tokenizer, machine: Machine, max_rows: int = 0) -> tuple[float, float]:
+    """Cross-entropy per token, and bits per byte, on all the rows or on `max_rows` evenly spaced ones.
 
     A larger vocabulary makes fewer and harder tokens, so only bits per byte compares models with different ones.
     """
-    numbers = np.linspace(0, rows.size, min(most or rows.size, rows.size), endpoint=False).astype(int)
+    numbers = np.linspace(0, rows.size, min(max_rows or rows.size, rows.size), endpoint=False).astype(int)
     lengths = torch.tensor([len(piece) for piece in tok.token_bytes])
     sums, at_once = np.zeros(3), machine.micro_batch * machine.world
     model.eval()
@@ -137,7 +144,7 @@ def evaluate(model: GPT, rows: Rows, tok: Tokenizer, machine: Machine, most: int
 
 
 def fit(model: GPT, train: Rows, val: Rows | None, run: Run, shortlist: bool = False) -> None:
-    """The loop, for pretraining and fine-tuning alike."""
+    """The loop, for pretraining and fine-tuning alike. `run` keeps the log and the checkpoints."""
     args, machine = run.args, run.machine
     wrapped = machine.prepare(model, args)
     optimizer = make_optimizer(model, args)
@@ -145,13 +152,13 @@ def fit(model: GPT, train: Rows, val: Rows | None, run: Run, shortlist: bool = F
 
     def validate() -> None:
         if val:  # on the way, a sample that costs about 1% of the training; at the end, everything
-            most = 0 if run.step == args.steps else max(16, args.batch * every // 64)
-            run.log_val(*evaluate(model, val, run.tok, machine, most))
+            max_rows = 0 if run.step == args.steps else max(16, args.batch * every // 64)
+            run.log_val(*evaluate(model, val, run.tok, machine, max_rows))
 
     with run.open(model, optimizer):
         if run.step == 0:
             validate()
-        for step in range(run.step, args.steps):
+        while (step := run.step) < args.steps:
             factor = lr_factor(step, args.steps, warmup=min(20, args.steps // 10), cooldown=0.7)
             for group in optimizer.param_groups:
                 group["lr"] = group["peak"] * factor
@@ -160,7 +167,7 @@ def fit(model: GPT, train: Rows, val: Rows | None, run: Run, shortlist: bool = F
             if shortlist:
                 batch = with_shortlist(batch, model.config.vocab, np.random.default_rng([args.seed, step, 1]))
             loss = train_step(wrapped, optimizer, batch, args, machine)
-            run.log_loss(loss, args.lr * factor)
+            run.finish_step(loss, args.lr * factor, batch)  # logs it, and adds 1 to run.step
             if run.step % every == 0 or run.step == args.steps:
                 validate()
             run.save_if_due()
@@ -173,14 +180,18 @@ def with_shortlist(batch: Batch, vocab: int, rng: np.random.Generator) -> Batch:
     it stands for 10: adding log 10 to its logit keeps the softmax's sum right on average.
     The training loss is then an estimate, a little low. Evaluation always scores the whole vocabulary.
     """
-    size = max(1024, batch["y"].numel())  # room for every target, and the same shape at each step
-    if 2 * size > vocab:
+    length = max(1024, batch["y"].numel())  # room for every target, and the same shape at each step
+    if 2 * length > vocab:
         return batch
     is_target = batch["y"].flatten().bincount(minlength=vocab) > 0
-    ids = (is_target + torch.from_numpy(rng.random(vocab))).topk(size).indices.sort().values
+    lots = is_target + torch.from_numpy(rng.random(vocab))  # a target draws above 1, so it is always kept
+    ids = lots.topk(length).indices.sort().values
     targets = int(is_target.sum())
-    boost = torch.where(is_target[ids], 0.0, math.log((vocab - targets) / max(1, size - targets)))
+    boost = torch.where(is_target[ids], 0.0, math.log((vocab - targets) / max(1, length - targets)))
     return batch | {"y": torch.searchsorted(ids, batch["y"].contiguous()), "shortlist": ids, "boost": boost}
+
+
+# The rest turns the flags into a corpus and a model. Skip it on a first reading.
 
 
 def _tokens_per_second(text: corpus.Corpus, machine: Machine, config: Config, args: Namespace) -> float:
@@ -197,7 +208,8 @@ def _tokens_per_second(text: corpus.Corpus, machine: Machine, config: Config, ar
     return (len(ends) - 3) * args.batch * args.context / (ends[-1] - ends[2])
 
 
-def _new_model(args: Namespace, machine: Machine) -> tuple[GPT, corpus.Corpus, Namespace]:
+def _set_up(args: Namespace, machine: Machine) -> tuple[GPT, corpus.Corpus, Namespace]:
+    """A new run's model and tokens, and its flags with every open one filled in."""
     deadline = time.monotonic() + 60 * (args.minutes or 0) - 4  # Python and torch took about 4 s to start
     start, tok = None, None
     if args.init:
@@ -205,6 +217,7 @@ def _new_model(args: Namespace, machine: Machine) -> tuple[GPT, corpus.Corpus, N
         _flags.adopt(args, start.config)
         if tok.imported:
             _defaults.imported(args, start.config.width)
+            _flags.fill(args, epochs=None if args.steps or args.minutes else 1.0)
     else:
         machine.check(_defaults.shape(Namespace(**vars(args)), 1), args.batch)  # refuse bad sizes before the long work
     text = corpus.shared(args, machine.once(lambda: corpus.prepare(args, tok).about))
@@ -222,12 +235,12 @@ def _new_model(args: Namespace, machine: Machine) -> tuple[GPT, corpus.Corpus, N
 def pretrain(args: Namespace, last: Path | None, machine: Machine) -> None:
     """Start a run or go on from the checkpoint `last`, and end with a sample and the next commands."""
     if last:
-        model, tok, content = checkpoint.load(last)
-        text = corpus.shared(args, machine.once(lambda: corpus.restore(args, content["corpus"], tok).about))
+        model, tok, saved = checkpoint.load(last)
+        text = corpus.shared(args, machine.once(lambda: corpus.restore(args, saved["corpus"], tok).about))
     else:
-        model, text, args = _new_model(args, machine)
+        model, text, args = _set_up(args, machine)
         tok = text.tokenizer
-    run = Run(args, machine, tok, {"chat": False, "corpus": text.about}, content if last else None)
+    run = Run(args, machine, tok, {"chat": False, "corpus": text.about}, saved if last else None)
     fit(model, text_rows(text.train, args.context), text_rows(text.val, args.context), run, not args.full_softmax)
 
     final = Path(args.out) / "ckpt_final.pt"

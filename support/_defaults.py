@@ -57,19 +57,32 @@ def training(args: Namespace, text_tokens: int, tokens: float, machine: Machine)
     fill(args, dropout=0.1 if args.steps > 4 * epoch else 0.0)
 
 
-def fine_tuning(args: Namespace, rows: int, width: int, processes: int) -> None:
+def chat_context(lengths: list[int], base_context: int) -> int:
+    """Rows that hold 99% of the chats. Short ones would pack badly, and very long ones are slow."""
+    needed = 32 * math.ceil(sorted(lengths)[math.ceil(0.99 * (len(lengths) - 1))] / 32)
+    shortest, longest = min(base_context, 512, sum(lengths)), max(base_context, 2048)
+    return max(shortest, min(needed, longest))
+
+
+def fine_tuning(args: Namespace, rows: int, width: int, processes: int, pretrained_elsewhere: bool) -> None:
     """Four passes; but enough steps for a handful of chats to sink in, and fewer passes over a large set."""
-    batch = int(step_tokens(rows * args.context) / args.context)
+    batch, least = int(step_tokens(rows * args.context) / args.context), 60
+    if pretrained_elsewhere:  # such a model learns from fewer tokens, and each costs far more
+        imported(args, width)
+        batch, least = batch // 2, 20
     fill(args, batch=max(processes, min(rows, batch)), dropout=0.0, weight_decay=0.0)
     rates(args, width, 0.5)
     epoch = rows / args.batch
-    fill(args, steps=math.ceil(args.epochs * epoch if args.epochs else max(60, epoch, min(4 * epoch, 2000))))
+    fill(args, steps=math.ceil(args.epochs * epoch if args.epochs else max(least, epoch, min(4 * epoch, 2000))))
 
 
 def imported(args: Namespace, width: int) -> None:
-    """A model that took trillions of tokens to train needs small steps, by the optimizer that it was trained with."""
-    fill(args, optimizer="adamw", weight_decay=0.0, dropout=0.0)
-    rates(args, width, 0.3)
+    """A model that took trillions of tokens to train needs small steps, by the optimizer that it was trained with.
+
+    Its table needs the smallest: AdamW would steadily push down every id that the new text happens to lack.
+    """
+    fill(args, optimizer="adamw", lr_embed=2e-5, weight_decay=0.0, dropout=0.0)
+    rates(args, width, 0.2)
 
 
 def rates(args: Namespace, width: int, scale: float) -> None:

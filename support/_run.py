@@ -113,8 +113,9 @@ class Run:
 
         self.machine.once(append)
 
-    def log_loss(self, loss: Tensor, lr: float) -> None:
+    def finish_step(self, loss: Tensor, lr: float, batch: dict[str, Tensor]) -> None:
         """Count one step. Its loss is NaN if its gradient was not finite."""
+        self._unscored = self.model.config.vocab - len(batch["shortlist"]) if "shortlist" in batch else 0
         self._pending.append((self.step, loss, lr))
         self.step += 1
         self._bar.update()
@@ -135,7 +136,8 @@ class Run:
         self._log(*lines)
         if losses:
             speed, peak = self._rate() * tokens, self.machine.peak_flops()
-            busy = f", {speed * self.model.flops_per_token() / peak:.0%} of peak" if peak else ""
+            flops = self.model.flops_per_token() - 6 * self.model.config.width * self._unscored
+            busy = f", {speed * flops / peak:.0%} of peak" if peak else ""
             self._bar.set_postfix_str(f"loss {losses[-1]:.3f}, {speed:,.0f} tokens/s{busy}", refresh=False)
 
     def _diverged(self, step: int) -> ValueError:

@@ -76,7 +76,7 @@ def test_an_imported_model_trains_and_learns_to_chat(template, capsys):
     assert log(key="val")[-1]["val"] < log(key="val")[0]["val"]
     assert log(key="args")[0]["args"]["optimizer"] == "adamw"
     chats = write_chats("chats.jsonl", [chat("the owl", "flew on")])
-    sft.main(["--base", "model.pt", "--chats", chats, "--lr", "0.01", "--lr-embed", "0.01"])
+    sft.main(["--base", "model.pt", "--chats", chats, "--lr", "0.01", "--lr-embed", "0.01", "--steps", "60"])
     capsys.readouterr()
     sample.main(["--prompt", "the owl", "--temperature", "0"])
     assert capsys.readouterr().out == "flew on\n"

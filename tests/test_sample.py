@@ -1,4 +1,6 @@
 import io
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -84,3 +86,12 @@ def test_a_base_model_continues_the_prompt(trained, capsys):
 def test_a_model_of_one_file_opens_a_paragraph(trained):
     _, tok, content = checkpoint.load(trained / "runs/base/ckpt_final.pt")
     assert tok.decode(sample.text_prompt(tok, "", content["corpus"]["opening"])) == ".\n\n"
+
+
+def test_an_older_chat_model_is_used_with_a_word_about_the_newer_base(trained, capsys):
+    shutil.copytree(trained, ".", dirs_exist_ok=True)
+    for noted in (False, True):
+        sample.main(["--prompt", "the owl", "--temperature", "0"])
+        out, err = capsys.readouterr()
+        assert out == "flew under the moon\n" and ("pass --ckpt" in err) == noted
+        Path("runs/base/ckpt_final.pt").touch()

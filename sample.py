@@ -172,7 +172,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = _flags.sampling(__doc__).parse_args(argv)
     machine = Machine(args.device, "float32" if args.dtype == "auto" else args.dtype)
     model, tok, saved = checkpoint.load(args.ckpt or _default_checkpoint(), args.data)
-    model.to(machine.device, machine.dtype)
+    machine.for_sampling(model)
     _flags.fill(args, chat=saved.get("chat", False), max_tokens=max(256, args.min_tokens))
     _flags.fill(args, temperature=0.3 if args.chat else 0.8)
     if args.min_tokens > args.max_tokens:

@@ -136,13 +136,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     _flags.fill(args, chats=[files.absolute(str(default))])
     if args.chats == [files.absolute(str(default))]:
         machine.once(lambda: None if default.exists() else demo.write_chats(default))
-    read = machine.once(lambda: {name: chats.read(name, args.encoding, args.data) for name in args.chats})
-    sources = [_digest(found) for found in read.values()]
+    read = machine.once(lambda: [chats.read(name, args.encoding, args.data) for name in args.chats])
+    sources = [_digest(found) for found in read]
     if last and sources != saved["sources"]:
-        changed = [name for name, digest in zip(read, sources, strict=True) if digest not in saved["sources"]]
+        changed = [name for name, digest in zip(args.chats, sources, strict=True) if digest not in saved["sources"]]
         raise ValueError(f"{(changed or ['--chats'])[0]} has changed since this run began: put it back, or start anew")
 
-    train, val = _split([chat for found in read.values() for chat in found], tok, args, model.config.context)
+    train, val = _split([chat for found in read for chat in found], tok, args, model.config.context)
     if args.show:
         return _show_row(train, tok)
     _defaults.fine_tuning(args, train.size, model.config.width, machine.world, tok.imported)

@@ -26,7 +26,7 @@ import torch
 import sample
 import sft
 import train
-from extras import relm
+from extras import _layout, relm
 from model import GPT, Config
 from support import _defaults, _flags, chats, checkpoint, demo
 from support._console import run_script, show
@@ -62,19 +62,11 @@ def _theirs(cfg: Config, machine: Machine) -> Any:
     """The same architecture in transformers, or None. Speed does not depend on the weights."""
     if not importlib.util.find_spec("transformers"):
         return None
-    from transformers import Qwen3Config, Qwen3ForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = Qwen3Config(
-        vocab_size=cfg.vocab,
-        hidden_size=cfg.width,
-        intermediate_size=cfg.ffn_width,
-        num_hidden_layers=cfg.depth,
-        num_attention_heads=cfg.heads,
-        num_key_value_heads=cfg.kv_heads,
-        head_dim=cfg.head_size,
-        tie_word_embeddings=cfg.tied,
-    )
-    return Qwen3ForCausalLM(config).to(machine.device)
+    sizes = {name: getattr(cfg, ours) for ours, name in _layout.SIZES.items()}
+    config = AutoConfig.for_model("qwen3" if cfg.qk_norm else "llama", **sizes, bos_token_id=None, eos_token_id=None)
+    return AutoModelForCausalLM.from_config(config).to(machine.device)
 
 
 def _step(args: Namespace, machine: Machine) -> None:
@@ -93,8 +85,9 @@ def _step(args: Namespace, machine: Machine) -> None:
 
 
 def _decode(args: Namespace, machine: Machine) -> None:
-    model = (checkpoint.load(args.ckpt)[0] if args.ckpt else GPT(_DEFAULT)).to(machine.device)
-    theirs, prompt, count = _theirs(model.config, machine), list(range(8)), 100
+    model = Machine(dtype="float32").for_sampling(checkpoint.load(args.ckpt)[0] if args.ckpt else GPT(_DEFAULT))
+    count, rounds = (100, 9) if model.num_params() < 10**7 else (24, 3)
+    theirs, prompt = _theirs(model.config, machine), list(range(8))
     greedy, drawn = (sample.Sampling(max_tokens=count, temperature=t) for t in (0, 0.8))
     rivals: dict[str, Callable[[], object]] = {
         "greedy": lambda: list(sample.generate(model, prompt, greedy)),
@@ -104,7 +97,7 @@ def _decode(args: Namespace, machine: Machine) -> None:
     if theirs:
         ids = torch.tensor([prompt], device=machine.device)
         rivals["theirs"] = lambda: theirs.eval().generate(ids, max_new_tokens=count, do_sample=False)
-    seconds = _race(9, machine, **rivals)
+    seconds = _race(rounds, machine, **rivals)
     versus = f", {seconds['theirs'] / seconds['greedy']:.2f} times transformers" if theirs else ""
     show(f"decode: {count / seconds['greedy']:,.0f} tokens/s{versus}")
     show(f"decode: 8 samples take {seconds['eight'] / seconds['one']:.2f} times as long as one")

@@ -103,6 +103,14 @@ class Machine:
         # The wrapper averages the processes' gradients while the backward pass is still running.
         return DistributedDataParallel(model, broadcast_buffers=False) if self.world > 1 else model
 
+    def for_sampling(self, model: GPT) -> GPT:
+        """Move a model here to write with. A token at a time, a CPU reads a matrix faster if it lies by columns."""
+        model.to(self.device, self.dtype).eval()
+        if self.device.type == "cpu" and self.dtype == torch.float32:
+            for p in model.parameters():
+                p.data = p.data.T.contiguous().T if p.ndim == 2 else p.data
+        return model
+
     def _plan_micro_batch(self, model: GPT, args: Namespace) -> None:
         self.check(model.config, args.batch)
         tokens = 2**26 // (model.config.depth * model.config.width)  # about 7 GB of activations in 16 bits

@@ -69,6 +69,13 @@ def test_five_chats_train_and_say_what_they_lack(trained, capsys):
     assert len(log("runs/chat")) == 1 and log("runs/chat")[0]["loss"] > 0
 
 
+def test_a_file_that_is_named_twice_counts_twice(trained, capsys):
+    chats = write_chats("c.jsonl", TAUGHT)
+    sft.main(["--base", str(trained / "runs/base/ckpt_final.pt"), "--chats", chats, chats, "--show"])
+    out, err = capsys.readouterr()
+    assert "8 chats in" in err and any(f"<|assistant|>[{one[1]['content']}<|end|>]" in out for one in TAUGHT)
+
+
 def test_copies_stay_on_one_side_and_a_new_chat_moves_no_other(tok):
     def sides(chats):
         both = sft._split(chats, tok, Namespace(context=32, val_frac=0.3), 32)

@@ -272,7 +272,7 @@ def _attend_fast(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
         k, v = (part[:, :, None].expand(-1, -1, H // k.size(1), -1, -1).flatten(1, 2) for part in (k, v))
     if isinstance(mask, flex.BlockMask):
         return flex.flex_attention(q, k, v, block_mask=mask)
-    if q.is_xla or (q.requires_grad and q.is_cpu and q.dtype == torch.bfloat16 and T <= 512):
+    if q.device.type == "xla" or (q.requires_grad and q.is_cpu and q.dtype == torch.bfloat16 and T <= 512):
         return _attend(q, k, v, mask)  # XLA can cut this by head, and a CPU's fused bfloat16 gradient is slow
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None and T > 1, enable_gqa=k.size(1) != H)
 

@@ -43,7 +43,7 @@ _MODULES = {  # ours: transformers'
 
 def weights(model: GPT) -> dict[str, Tensor]:
     """The weights under transformers' names. They are views: writing to them changes the model."""
-    found = {}
+    found: dict[str, Tensor] = {}
     for name, weight in model.state_dict().items():
         module, layer = name.removesuffix(".weight"), ""
         if module.startswith("blocks."):
@@ -81,6 +81,9 @@ def sentencepiece(tok: Tokenizer) -> Any:
     odd = {
         "normalises text": normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces,
         "has no byte fallback": not trainer.byte_fallback,
+        "is a unigram model, whose ties other runtimes break in other ways (train with --tokenizer bpe)": (
+            trainer.model_type == trainer.UNIGRAM
+        ),
         "is a word model": trainer.model_type == trainer.WORD,
         "puts spaces after words": trainer.treat_whitespace_as_suffix or not normalizer.escape_whitespaces,
         "has user-defined pieces": any(

@@ -180,7 +180,7 @@ def _read(name: str, args: Namespace) -> Iterator[tuple[int, str, dict[str, Any]
         seen |= dict.fromkeys(row)
         cells = {name: _cell(row.get(name)) for name in names}
         if any(cells.values()):
-            yield number, _FIELD.sub(lambda found, cells=cells: cells[_tables.key(found[1])], template).strip(), row
+            yield number, _filled(template, cells), row
         else:
             empty.append(place)
     if seen and (missing := names - seen.keys()):
@@ -190,6 +190,10 @@ def _read(name: str, args: Namespace) -> Iterator[tuple[int, str, dict[str, Any]
         raise ValueError(f"{name} has no row with any text to embed")
     if empty:
         note(f"skipped {len(empty):,} empty rows, which keep their numbers (the first is {empty[0]})")
+
+
+def _filled(template: str, cells: dict[str, str]) -> str:
+    return _FIELD.sub(lambda found: cells[_tables.key(found[1])], template).strip()
 
 
 def _rows(name: str, names: set[str], args: Namespace) -> Iterator[tuple[str, dict[str, Any]]]:

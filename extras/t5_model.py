@@ -308,7 +308,7 @@ def from_hugging_face(about: dict[str, Any], weights: dict[str, Tensor], decoder
 
 def to_hugging_face(model: T5) -> dict[str, Tensor]:
     """The way back. If the model is sharded, all its processes must call this, and each gets the whole weights."""
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for name, tensor in model.state_dict().items():
         names = _their_names(name, model.config)
         tensor = (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).cpu()

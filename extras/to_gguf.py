@@ -34,8 +34,6 @@ _CUTTERS = {  # how an imported tokenizer cuts text before it merges, and llama.
 
 def _own_vocabulary(writer: Any, tok: Tokenizer) -> None:
     proto, kinds = _layout.sentencepiece(tok), need("gguf").TokenType
-    if proto.trainer_spec.model_type == proto.trainer_spec.UNIGRAM:
-        raise ValueError("llama.cpp has no unigram tokenizer that falls back to bytes: train with bpe or char")
     pieces = {i: (p.piece, p.score, p.type) for i, p in enumerate(proto.pieces)}  # both number the types alike
     pieces |= {i: (name, 0.0, kinds.CONTROL.value) for name, i in tok.markers.items()}
     texts, scores, types = zip(*(pieces[i] for i in range(len(tok))), strict=True)

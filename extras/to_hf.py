@@ -48,18 +48,12 @@ def _tokenizer(tok: Tokenizer, chat: bool) -> Any:
     proto = _layout.sentencepiece(tok)
     # With real spaces in the pieces, a U+2581 in the text matches none, and is spelled in bytes as it is here.
     pieces = [(p.piece.replace("\u2581", " "), p.score, p.type == p.NORMAL) for p in proto.pieces]
-    if proto.trainer_spec.model_type == proto.trainer_spec.UNIGRAM:
-        scored = [(piece, score) for piece, score, _ in pieces]
-        theirs = lib.Tokenizer(lib.models.Unigram(scored, proto.trainer_spec.unk_id, byte_fallback=True))
-        # The text "<0x41>" must not be taken for the piece of that name. Cut it where no real piece would cross.
-        names = lib.Regex("<0(?=x[0-9A-F]{2}>)|<(?=unk>|/?s>)")
-        theirs.pre_tokenizer = lib.pre_tokenizers.Split(names, "merged_with_previous")
-    else:  # sentencepiece joins the two neighbours that make the best piece; here every such pair must be listed
-        scores = {piece: score for piece, score, normal in pieces if normal}
-        splits = [(p[:i], p[i:]) for p in sorted(scores, key=lambda p: -scores[p]) for i in range(len(p) - 1, 0, -1)]
-        merges = [(left, right) for left, right in splits if left in scores and right in scores]
-        vocab = {piece: i for i, (piece, *_) in enumerate(pieces)}
-        theirs = lib.Tokenizer(lib.models.BPE(vocab, merges, byte_fallback=True))
+    # sentencepiece joins the two neighbours that make the best piece; here every such pair must be listed.
+    scores = {piece: score for piece, score, normal in pieces if normal}
+    splits = [(p[:i], p[i:]) for p in sorted(scores, key=lambda p: -scores[p]) for i in range(len(p) - 1, 0, -1)]
+    merges = [(left, right) for left, right in splits if left in scores and right in scores]
+    vocab = {piece: i for i, (piece, *_) in enumerate(pieces)}
+    theirs = lib.Tokenizer(lib.models.BPE(vocab, merges, byte_fallback=True))
     decoders = [lib.decoders.ByteFallback(), lib.decoders.Fuse()]
     if proto.normalizer_spec.add_dummy_prefix:
         theirs.normalizer = lib.normalizers.Sequence(

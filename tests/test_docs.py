@@ -34,7 +34,7 @@ def flags_of(name, *words):
 
 
 def test_the_flags_exist():
-    commands = re.findall(rf"\b(?:({'|'.join(SCRIPTS)})\.py|-m ((?:extras|bench)\.\w+))( [^\n`#&]*)?", TEXT)
+    commands = re.findall(rf"(?:\b({'|'.join(SCRIPTS)})\.py|-m ((?:extras|bench)\.\w+))( [^\n`#&]*)?", TEXT)
     known = set()
     for script, module, rest in commands:
         if module or rest.startswith(" -"):

@@ -52,7 +52,7 @@ def exported(path="model.pt", out="hf"):
     return AutoModelForCausalLM.from_pretrained(out), AutoTokenizer.from_pretrained(out)
 
 
-@pytest.mark.parametrize("kind", ["bpe", "unigram", "char", "llama's"])
+@pytest.mark.parametrize("kind", ["bpe", "char", "llama's"])
 def test_the_same_ids_on_awkward_text(kind):
     if kind == "llama's":
         tok = users_tokenizer(normalization_rule_name="identity", remove_extra_whitespaces=False)
@@ -95,6 +95,9 @@ def test_a_default_system_text_stays_text(tok):
 def test_what_cannot_be_exact_is_refused_and_leaves_nothing():
     save(users_tokenizer())
     with pytest.raises(ValueError, match="normalises text"):
+        exported()
+    save(Tokenizer.train(CORPUS, 420, "unigram"))
+    with pytest.raises(ValueError, match="unigram"):
         exported()
     assert sorted(path.name for path in Path().iterdir()) == ["model.pt", "text.txt"]
     with pytest.raises(ValueError, match="nothing is overwritten"):

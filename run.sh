@@ -25,8 +25,7 @@ case "$1" in
         shift
         install .venv -r requirements.txt -r requirements-dev.txt lm_eval accelerate
         PATH="$PATH:$PWD/.venv-llama/bin"
-        command -v llama-server >/dev/null || micromamba create -qy -p "$PWD/.venv-llama" -c conda-forge llama.cpp ||
-            echo "LLAMA.CPP IS MISSING, so its tests will fail: install it, or micromamba" >&2
+        command -v llama-server >/dev/null || micromamba create -qy -p "$PWD/.venv-llama" -c conda-forge llama.cpp || true
         exec $python -m pytest -m real "$@" ;;
     test-xla)
         shift

@@ -1,6 +1,6 @@
 """What does each idea buy? Take one out at a time, and train again with three seeds.
 
-    python -m bench.ablations       # prints the tables of docs/guide.md: about half an hour on two cores
+    python -m bench.ablations       # prints the tables of docs/guide.md: about a quarter of an hour on two cores
 
 Each run has one core to itself, and its own folder in runs/ablations. A finished run is not repeated, so remove that
 folder after changing the code. An idea that has no flag is taken out here, by patching the function that holds it.
@@ -179,7 +179,7 @@ def _main() -> None:
     parser = _flags.Parser(__doc__)
     parser.add_argument("--text", nargs="+", help="(Python's library)")
     parser.add_argument("--chats", nargs="+", help="(questions about Python's library)")
-    parser.add_argument("--steps", type=_flags.count, default=300, help="of each run (300)")
+    parser.add_argument("--steps", type=_flags.count, default=200, help="of each run (200)")
     parser.add_argument("--jobs", type=_flags.count, default=2, help="runs at a time (2)")
     parser.add_argument("--out", type=Path, default="runs/ablations", metavar="DIR", help="(runs/ablations)")
     args = parser.parse_args()

@@ -43,6 +43,7 @@ class _Encoder:
 
     def __init__(self, name: str, mesh: Mesh, context: int = 512, data: str = "data") -> None:
         self.mesh, self.context, self.cut = mesh, context, 0
+        self.end: list[int] = []  # what a text ends in, even if it is cut
         path = Path(name).expanduser()
         if path.is_file() or path.suffix == ".pt" or (path / "ckpt_final.pt").exists():
             model, tok, _ = checkpoint.load(path, data)
@@ -55,6 +56,7 @@ class _Encoder:
         else:
             t5 = Pretrained(name, mesh, decoder=False)
             self.width, self.tokenize, self.states = t5.model.config.width, t5.encode, t5.model.encode
+            self.end = t5.encode("")
 
     def __call__(self, texts: list[str], batch: int | None = None) -> np.ndarray:
         """(N, C) vectors of length 1. Under torchrun each line of the mesh does its share, and all get the whole."""
@@ -65,7 +67,7 @@ class _Encoder:
     @torch.no_grad()
     def _embed(self, texts: list[str], batch: int | None) -> list[tuple[np.ndarray, bool]]:
         whole = [self.tokenize(text) for text in texts]
-        rows = [ids[: self.context] for ids in whole]
+        rows = [ids if len(ids) <= self.context else ids[: self.context - len(self.end)] + self.end for ids in whole]
         vectors = torch.empty(len(rows), self.width)
         for some in self.mesh._batches([len(row) for row in rows], batch):
             ids, mask = self.mesh._padded([rows[i] for i in some])

@@ -14,6 +14,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
@@ -91,7 +92,8 @@ class Pretrained:
         try:
             self._about = json.loads((folder / "config.json").read_bytes())
             self.model = t5_model.from_hugging_face(self._about, weights, decoder, **changes)
-            self._encode, self.decode, self._unknown = _tokenizer(self._files)
+            self._encode, self._decode, self._unknown = _tokenizer(self._files)
+            self._tidy = json.loads(self._files.get("tokenizer_config.json", "{}")).get("clean_up_tokenization_spaces")
         except ValueError as error:
             raise ValueError(f"{name} cannot be loaded as a T5 such as google/flan-t5-small: {error}") from None
         self._start, self._end = self._about.get("decoder_start_token_id") or 0, self._about.get("eos_token_id", 1)
@@ -104,7 +106,13 @@ class Pretrained:
         self.model.to(mesh.device)  # after the cut, so that a device never has to hold the whole
 
     def encode(self, text: str) -> list[int]:
-        return [*self._encode(" ".join(files.clean(text).split())), self._end]
+        words = " ".join(files.clean(text).split())
+        return [*self._encode(words.replace(" <extra_id_", "<extra_id_")), self._end]  # a blank takes in its space
+
+    def decode(self, ids: list[int]) -> str:
+        """The first T5 learned from text with spaces before its full stops, and its tokenizer asks to drop those."""
+        text = self._decode(ids)
+        return re.sub(r" ([.?!,]|n't|'(?:m|s|ve|re))", r"\1", text.replace(" ' ", "'")) if self._tidy else text
 
     def save(self, out: Path) -> None:
         """Every process calls this, and the first one writes. config.json comes last: with it, a folder is whole."""

@@ -63,6 +63,24 @@ def pretrain(*flags, text="text.txt"):
     train.main([*TINY, *(["--text", text] if text else []), *map(str, flags)])
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except ValueError as error:
+        if item.get_closest_marker("real") and "cannot be downloaded" in str(error):
+            pytest.skip(str(error))
+        raise
+
+
+def pytest_terminal_summary(terminalreporter):
+    """A check against the real thing that could not run must not pass for one that did."""
+    for report in terminalreporter.stats.get("skipped", []):
+        if "real" in report.keywords:
+            terminalreporter.write_sep("!", f"NOT TESTED: {report.nodeid}", red=True, bold=True)
+            terminalreporter.write_line(report.longrepr[2])
+
+
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     """Every test runs in an empty folder, with a small text in it."""

@@ -138,4 +138,4 @@ def test_smollm2(name, capsys):
     capsys.readouterr()
     sample.main(["--ckpt", "model.pt", "--prompt", question, "--temperature", "0", "--max-tokens", "20"])
     reply = their_tok.decode(wanted[0, x.size(1) * content["chat"] :], skip_special_tokens=True)
-    assert capsys.readouterr().out == reply + "\n" and "Paris" in reply
+    assert capsys.readouterr().out == reply + "\n" and ("Paris" if content["chat"] else "capital") in reply

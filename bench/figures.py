@@ -76,7 +76,7 @@ def _scaling(runs: Path) -> Any:
         cost = gpt.GPT(gpt.Config(**logs[0][0]["config"])).flops_per_token()
         points = sorted((cost * log[-1]["tokens"], log[-1]["bpb"]) for log in logs)
         axes.semilogx(*zip(*points, strict=True), "o-", label=f"depth {depth}: {logs[0][0]['params']:,} parameters")
-    axes.set(xlabel="operations", ylabel="bits per byte")
+    axes.set(xlabel="operations", ylabel="bits per byte", xlim=(1e11, 1e13))
     axes.legend()
     return figure
 

@@ -199,13 +199,14 @@ def _tokens_per_second(text: corpus.Corpus, machine: Machine, config: Config, ar
     model = checkpoint.new_model(config)
     wrapped, rows = machine.prepare(model, args), text_rows(text.train, args.context)
     optimizer, ends = make_optimizer(model, args), [0.0]
-    while machine.once(lambda: len(ends) < 5 or ends[-1] - ends[2] < 2):  # the first two steps only warm up
+    seconds = min(12, 3 * args.minutes)
+    while machine.once(lambda: len(ends) < 6 or ends[-1] - ends[2] < seconds):  # the first two steps only warm up
         batch = batch_at(rows, len(ends), args.batch, 0)
         if not args.full_softmax:
             batch = with_shortlist(batch, len(text.tokenizer), np.random.default_rng())
         train_step(wrapped, optimizer, batch, args, machine).item()
         ends.append(time.monotonic())
-    return (len(ends) - 3) * args.batch * args.context / (ends[-1] - ends[2])
+    return args.batch * args.context / float(np.median(np.diff(ends[2:])))  # a hiccup must not set the plan
 
 
 def _set_up(args: Namespace, machine: Machine) -> tuple[GPT, corpus.Corpus, Namespace]:

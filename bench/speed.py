@@ -142,7 +142,7 @@ def _epoch(args: Namespace, machine: Machine) -> None:
 
 def _context(args: Namespace, machine: Machine) -> None:
     """What a token costs the GPT and the attention-free model, as the text before it grows."""
-    for length in (128, 512, 2048, 8192):
+    for length in (512, 2048, 8192):
         sizes: dict[str, Any] = {"vocab": 4096, "context": length + 99, "depth": 2, "width": 128}
         for model in (GPT(Config(**sizes, heads=2)), relm.ReLM(relm.Config(**sizes))):
             show(f"context {length}, {model.config.kind}: {_token_costs(model, length, machine)}")

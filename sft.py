@@ -119,7 +119,8 @@ def _show_row(rows: Rows, tok: Tokenizer) -> None:
     """For --show: one row, a conversation a line, with the tokens that are learned in [brackets]."""
     row = {name: tensor[0].tolist() for name, tensor in rows.take(np.array([rows.size * 3 // 4])).items()}
     ids, learned = row["x"] + row["y"][-1:], [0, *row["loss_mask"]]
-    tokens = zip(row["segments"] + row["segments"][-1:], learned, ids, strict=True)
+    segments = [*row["segments"], row["segments"][-1] * learned[-1]]  # a row ends in a reply, or else in padding
+    tokens = zip(segments, learned, ids, strict=True)
     for segment, some in itertools.groupby(tokens, key=lambda token: token[0]):
         runs = [(learn, tok.decode(t[2] for t in run)) for learn, run in itertools.groupby(some, key=lambda t: t[1])]
         show("".join(f"[{text}]" if learn else text for learn, text in runs) if segment else "(padding)")

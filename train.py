@@ -148,7 +148,7 @@ def fit(model: GPT, train: Rows, val: Rows | None, run: Run, shortlist: bool = F
     args, machine = run.args, run.machine
     wrapped = machine.prepare(model, args)
     optimizer = make_optimizer(model, args)
-    every = max(50, min(1000, args.steps // 8))
+    every = max(50, min(1000, math.ceil(args.steps / 8)))
 
     def validate() -> None:
         if val:  # on the way, a sample that costs about 1% of the training; at the end, everything

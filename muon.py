@@ -119,7 +119,10 @@ OPTIMIZERS = {"muon": (0.015, 0.006), "adamw": (0.002, 0.006), "sgd": (0.3, 0.3)
 
 
 def build_optimizer(name: str, groups: list[dict[str, Any]], **for_muon: Any) -> torch.optim.Optimizer:
-    """`groups` come from train.make_optimizer. The loop sets their rates at every step."""
+    """`groups` come from train.make_optimizer, and the loop sets their rates at every step.
+
+    Their weight decay is meant to shrink the weights directly. Added to the gradient, as in Adam, it would swamp it.
+    """
     if name == "sgd":
         return torch.optim.SGD(groups, momentum=0.9, nesterov=True)
     if name == "adamw":  # the class above has AdamW's step too: give it every group

@@ -108,7 +108,7 @@ def _split(conversations: list[Chat], tok: Tokenizer, args: Namespace, base_cont
         note("too few chats to validate on: training on all of them")
         train, val = train + val, []
     if all(sum(turn["role"] == "assistant" for turn in chat) == 1 for chat in conversations):
-        note("no chat has a second exchange, so the model will answer best at the start of one: use /reset")
+        note("no chat has a second exchange, so when you talk to this model, type /reset between questions")
     rows = chat_rows(train, args.context)
     full = sum(example.shape[1] for example in train) / (rows.size * (args.context + 1))
     note(f"{len(train):,} chats in {rows.size:,} rows, {full:.1%} full; {len(val):,} held out")

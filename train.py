@@ -247,7 +247,8 @@ def pretrain(args: Namespace, last: Path | None, machine: Machine) -> None:
     final = Path(args.out) / "ckpt_final.pt"
     model, ids = checkpoint.load(final)[0], sample.text_prompt(tok, "", text.about["opening"])
     show("\n" + "".join(sample.stream(model, tok, ids, sample.Sampling(max_tokens=60, seed=args.seed))))
-    note(f"\nsaved {final}. Next:\n  {command('sample', '--ckpt', final)}\n  {command('sft', '--base', final)}")
+    tune = command("sft", "--base", final, *(["--chats", "YOUR_CHATS.csv"] if text.about["recipe"]["text"] else []))
+    note(f"\nsaved {final}. Next:\n  {command('sample', '--ckpt', final)}\n  {tune}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -31,7 +31,7 @@ def _new(width: float = 6, height: float = 3.6) -> Any:
 
 def _curves(runs: Path) -> Any:
     folders = {"Muon": "Muon-0", "AdamW": "AdamW-for-Muon-0", "SGD": "SGD-for-Muon-0"}
-    return plot._figure({name: _log(runs / folder)[1:] for name, folder in folders.items()}, "steps")
+    return plot._figure({name: _log(runs / folder) for name, folder in folders.items()}, "steps")
 
 
 def _mask(runs: Path) -> Any:

@@ -27,7 +27,7 @@ def _read(run: str) -> list[dict[str, Any]]:
     if not path.is_file() or not files.is_ours(path):
         raise ValueError(f"{path} is not a run's log: name the --out folder of train.py or sft.py")
     lines = []
-    for text in path.read_bytes().splitlines()[1:]:
+    for text in path.read_bytes().splitlines():
         with contextlib.suppress(ValueError):  # the run may be writing the last line at this moment
             lines.append(json.loads(text))
     return lines
@@ -52,14 +52,21 @@ def _figure(runs: dict[str, list[dict[str, Any]]], x: str) -> Any:
     figure = need("matplotlib.figure").Figure(figsize=(10, 4), layout="constrained")
     left, right = figure.subplots(1, 2)
     handles = []
-    for i, lines in enumerate(runs.values()):
+    for i, (header, *lines) in enumerate(runs.values()):
         scores = [line for line in lines if "val" in line]
         scores = scores[1:] if len(scores) > 2 else scores  # the untrained model's score would squash all the others
-        places = [line[_AXES[x]] for line in scores]
         left.plot(*_training_curve(lines, _AXES[x]), color=f"C{i}", linewidth=0.8, alpha=0.7)
-        left.plot(places, [line["val"] for line in scores], "o--", color=f"C{i}", markersize=4)
-        handles += right.plot(places, [line["bpb"] for line in scores], "o-", color=f"C{i}", markersize=4)
-    for axes, title in [(left, "loss: training (line) and validation (dots)"), (right, "validation, bits per byte")]:
+        # The last score is of all the held-out text, and the others of a sample. A line between them would mislead.
+        for style, size, final in [("*", 11, True), ("o-", 4, False)]:
+            some = [line for line in scores if (line["step"] == header["steps"]) == final]
+            for axes, key in [(left, "val"), (right, "bpb")]:
+                points = [line[_AXES[x]] for line in some], [line[key] for line in some]
+                drawn = axes.plot(*points, style, color=f"C{i}", markersize=size)
+        handles += drawn
+    for axes, title in [
+        (left, "loss: training (line) and validation (dots)"),
+        (right, "bits per byte, on a sample (dots) and on all (star)"),
+    ]:
         axes.set(title=title, xlabel="seconds" if x == "time" else x)
         axes.grid(alpha=0.3)
     for label in right.legend(handles, [f" {name}" for name in runs]).get_texts():

@@ -128,6 +128,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         writer.close()
         Path(partial, "model.gguf").rename(args.out)
     note(f"saved {args.out}: serve it with llama.cpp's llama-server -m")
+    if model.config.qk_norm and not tok.imported:
+        note("Ollama tokenizes a Qwen3 in its own way, and would answer wrongly: for it, pretrain with --no-qk-norm")
 
 
 if __name__ == "__main__":

@@ -162,7 +162,7 @@ class Run:
             self._result = line  # shown after saving: a closed pipe must not cost the run
         elif self.step > self._first_step:
             left = tqdm.format_interval((self.args.steps - self.step) / self._rate())
-            note(f"{line} ({self._rate() * tokens:,.0f} tokens/s, {left} left)")
+            note(f"{line} on a sample ({self._rate() * tokens:,.0f} tokens/s, {left} left)")
         else:
             note(line)
 

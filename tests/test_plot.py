@@ -12,7 +12,8 @@ def test_the_curves_are_the_logs_numbers(trained, x, key):
     run = trained / "runs/base"
     left, right = plot._figure({"a": plot._read(run)}, x).axes
     assert left.lines[0].get_ydata().tolist() == [line["loss"] for line in log(run)]
-    assert right.lines[0].get_xydata().tolist() == [[line[key], line["bpb"]] for line in log(run, "val")]
+    star, dots = (line.get_xydata().tolist() for line in right.lines)
+    assert len(star) == 1 and dots + star == [[line[key], line["bpb"]] for line in log(run, "val")]
     assert max(left.lines[0].get_xdata()) <= log(run, "val")[-1][key]
 
 

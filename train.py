@@ -206,7 +206,7 @@ def _tokens_per_second(text: corpus.Corpus, machine: Machine, config: Config, ar
             batch = with_shortlist(batch, len(text.tokenizer), np.random.default_rng())
         train_step(wrapped, optimizer, batch, args, machine).item()
         ends.append(time.monotonic())
-    return args.batch * args.context / float(np.median(np.diff(ends[2:])))  # a hiccup must not set the plan
+    return args.batch * args.context / float(np.median(np.diff(ends[len(ends) // 2 :])))  # once warm, less hiccups
 
 
 def _set_up(args: Namespace, machine: Machine) -> tuple[GPT, corpus.Corpus, Namespace]:

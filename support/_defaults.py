@@ -97,25 +97,33 @@ def minutes(
     args: Namespace, text: Corpus, machine: Machine, deadline: float, time_steps: Callable[[Config, Namespace], float]
 ) -> Namespace:
     """Settings that end at the deadline, with the deepest model that would still get a quarter of its budget."""
+
+    def fitting(trial: Namespace, dropout: float) -> float:
+        """The tokens that there is time for, less the time to evaluate. Every process must plan the same run."""
+        speed = time_steps(dataclasses.replace(shape(trial, len(text.tokenizer)), dropout=dropout), trial)
+        fits = max(1, 0.97 * speed * (deadline - time.monotonic()) - len(text.val))
+        return machine.once(functools.partial(float, fits))
+
     best, tokens, most = None, 1e6 * args.minutes, _MAX_EPOCHS * len(text.train)  # a guess, until the first timing
     for depth in [args.depth] if args.depth else [2, 3, 4, 6, 8, 12, 16, 24]:
         trial = Namespace(**vars(args) | {"depth": depth})
         try:
-            config = shape(trial, len(text.tokenizer))
+            shape(trial, len(text.tokenizer))
         except ValueError:  # the user's --heads or --kv-heads does not fit this depth's width
             continue
         if best and min(tokens, most) < budget(trial) / 4:
             break
         training(trial, len(text.train), tokens, machine)
-        speed = time_steps(dataclasses.replace(config, dropout=trial.dropout), trial)
-        fits = max(1, 0.95 * speed * (deadline - time.monotonic()) - len(text.val))  # less the time to evaluate
-        fits = machine.once(functools.partial(float, fits))  # every process must plan the same run
+        fits = fitting(trial, args.dropout or 0.0)
         if best and fits < budget(trial) / 4:
             break
         best, tokens = trial, fits
     assert best
-    if tokens > most:
-        note(f"this will end early: more than {_MAX_EPOCHS} passes over this text would only memorise it")
     best.steps, best.dropout = None, args.dropout
     training(best, len(text.train), tokens, machine)
+    if best.dropout and args.dropout is None:  # there is time for so many passes that it needs dropout, which is slower
+        tokens, best.steps = fitting(best, best.dropout), None
+        training(best, len(text.train), tokens, machine)
+    if tokens > most:
+        note(f"this will end early: more than {_MAX_EPOCHS} passes over this text would only memorise it")
     return best

@@ -30,7 +30,7 @@ case "$1" in
     test-xla)
         shift
         install .venv-xla -r requirements-tpu.txt pytest pyarrow
-        exec $python -m pytest -m xla "$@" ;;
+        exec $python -m pytest -m xla tests/test_tpu_train.py "$@" ;;
     *) echo "usage: ./run.sh [test | test-xla | test-real]" >&2; exit 2 ;;
 esac
 

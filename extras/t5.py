@@ -137,7 +137,7 @@ class Pretrained:
                 decoder: Any = _Decoder(self.model, *self.mesh._padded([sources[i] for i in rows]), how.max_tokens)
                 steps = list(sample.generate(decoder, [self._start], how, [self._end], samples=len(rows)))
                 for place, i in enumerate(rows):
-                    replies[i] = self.decode([step[place] for step in steps if step[place] is not None])
+                    replies[i] = self.decode([token for step in steps if (token := step[place]) is not None])
             return replies
 
         return self.mesh._map(work, sources)

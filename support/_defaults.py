@@ -74,6 +74,8 @@ def fine_tuning(args: Namespace, rows: int, width: int, processes: int, pretrain
     rates(args, width, 0.5)
     epoch = rows / args.batch
     fill(args, steps=math.ceil(args.epochs * epoch if args.epochs else max(least, epoch, min(4 * epoch, 2000))))
+    if pretrained_elsewhere and args.steps > 8 * epoch:
+        note("after so many passes it may give these replies to any question: add some thirty general chats to --chats")
 
 
 def imported(args: Namespace, width: int) -> None:

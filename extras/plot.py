@@ -48,21 +48,25 @@ def _training_curve(lines: list[dict[str, Any]], x: str) -> tuple[np.ndarray, np
     return places, losses
 
 
+def _draw_scores(axes: Any, log: list[dict[str, Any]], x: str, y: str, color: str) -> Any:
+    """The last score is of all the held-out text, and the others of a sample. A line between them would mislead."""
+    header, *lines = log
+    scores = [line for line in lines if "val" in line]
+    scores = scores[1:] if len(scores) > 2 else scores  # the untrained model's score would squash all the others
+    final = [line for line in scores if line["step"] == header["steps"]]
+    sampled = [line for line in scores if line["step"] != header["steps"]]
+    axes.plot([line[x] for line in final], [line[y] for line in final], "*", color=color, markersize=11)
+    return axes.plot([line[x] for line in sampled], [line[y] for line in sampled], "o-", color=color, markersize=4)[0]
+
+
 def _figure(runs: dict[str, list[dict[str, Any]]], x: str) -> Any:
     figure = need("matplotlib.figure").Figure(figsize=(10, 4), layout="constrained")
     left, right = figure.subplots(1, 2)
     handles = []
-    for i, (header, *lines) in enumerate(runs.values()):
-        scores = [line for line in lines if "val" in line]
-        scores = scores[1:] if len(scores) > 2 else scores  # the untrained model's score would squash all the others
-        left.plot(*_training_curve(lines, _AXES[x]), color=f"C{i}", linewidth=0.8, alpha=0.7)
-        # The last score is of all the held-out text, and the others of a sample. A line between them would mislead.
-        for style, size, final in [("*", 11, True), ("o-", 4, False)]:
-            some = [line for line in scores if (line["step"] == header["steps"]) == final]
-            for axes, key in [(left, "val"), (right, "bpb")]:
-                points = [line[_AXES[x]] for line in some], [line[key] for line in some]
-                drawn = axes.plot(*points, style, color=f"C{i}", markersize=size)
-        handles += drawn
+    for i, log in enumerate(runs.values()):
+        left.plot(*_training_curve(log[1:], _AXES[x]), color=f"C{i}", linewidth=0.8, alpha=0.7)
+        _draw_scores(left, log, _AXES[x], "val", f"C{i}")
+        handles.append(_draw_scores(right, log, _AXES[x], "bpb", f"C{i}"))
     for axes, title in [
         (left, "loss: training (line) and validation (dots)"),
         (right, "bits per byte, on a sample (dots) and on all (star)"),

@@ -13,7 +13,7 @@ install() {
     python=$1/bin/python
     for any in python3 python python3.14 python3.13 python3.12 python3.11 python3.10; do
         if "$any" -c 'import sys; sys.exit(sys.version_info < (3, 6))' 2>/dev/null; then
-            "$any" -m support._install "$@"  # it finds a newer Python if it needs one
+            "$any" -m support.cli.install "$@"  # it finds a newer Python if it needs one
             return
         fi
     done

@@ -16,11 +16,12 @@ import torch
 from torch import Tensor
 
 from model import GPT, Cache
-from support import _sampling, _terminal
+from support import _sampling
 from support._attention_maps import attention_maps  # noqa: F401  (for callers in Python)
-from support._console import note, run_script
 from support._sampling import Sampling, load  # noqa: F401  (a Sampling has the settings under "How to draw a token")
-from support._settings import AUTO, Amount, Count, MachineSettings, Positive, Probability, Whole
+from support.cli import terminal
+from support.cli.console import note, run_script
+from support.cli.settings import AUTO, Amount, Count, MachineSettings, Positive, Probability, Whole
 from tokenizer import Chat, Tokenizer
 
 
@@ -162,11 +163,11 @@ def complete(model: GPT, tok: Tokenizer, prompt: str | Chat, how: Sampling | Non
 def converse(model: GPT, tok: Tokenizer, start: Chat, how: Sampling) -> None:
     """Answer each message on standard input. The model's only memory is the conversation, which is in every prompt."""
     chat, past = list(start), Past()
-    for message in _terminal.messages(chat):  # commands such as /undo change `chat` in there
+    for message in terminal.messages(chat):  # commands such as /undo change `chat` in there
         chat.append({"role": "user", "content": message})
         ids = chat_prompt(tok, chat, model.config.context)
         steps = generate(model, ids, how, set(tok.markers.values()), past=past)
-        chat.append({"role": "assistant", "content": _terminal.print_reply(_sampling.as_text(steps, tok, ids))})
+        chat.append({"role": "assistant", "content": terminal.print_reply(_sampling.as_text(steps, tok, ids))})
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -175,10 +176,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     start = [{"role": "system", "content": args.system}] if args.system else []
     if not args.chat:
         ids = text_prompt(tok, args.prompt or "", opening)
-        _terminal.print_as_it_comes(stream(model, tok, ids, how, args.samples, lead=args.prompt or ""))
+        terminal.print_as_it_comes(stream(model, tok, ids, how, args.samples, lead=args.prompt or ""))
     elif args.prompt is not None:
         ids = chat_prompt(tok, [*start, {"role": "user", "content": args.prompt}], model.config.context)
-        _terminal.print_as_it_comes(stream(model, tok, ids, how, args.samples))
+        terminal.print_as_it_comes(stream(model, tok, ids, how, args.samples))
     else:
         converse(model, tok, start, how)
 

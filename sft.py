@@ -28,11 +28,12 @@ import torch
 import torch.nn.functional as F
 
 from model import GPT
-from support import _fine_tuning, _replay, _resume, _sft_job
-from support._console import run_script, show
-from support._run import Run
-from support._settings import AUTO, Amount, Columns, Encoding, File, Fraction, Paths, Positive
+from support.cli.console import run_script, show
+from support.cli.settings import AUTO, Amount, Columns, Encoding, File, Fraction, Paths, Positive
 from support.machine import Machine
+from support.runs import fine_tuning, resume, sft_job
+from support.runs import replay as _replay
+from support.runs.run import Run
 from tokenizer import Chat
 from train import Batch, Rows, Training, cross_entropy, derive_rates, fit, step_tokens
 
@@ -125,23 +126,23 @@ def shorten(example: Example, context: int) -> Example | None:
 
 def is_held_out(chat: Chat, share: float) -> bool:
     """Decided by the chat's own text, so copies stay on one side, and no chat changes sides when the file grows."""
-    return int(_fine_tuning.digest(chat)[:8], 16) / 16**8 < share
+    return int(fine_tuning.digest(chat)[:8], 16) / 16**8 < share
 
 
-def split(job: _sft_job.Job, args: Settings) -> tuple[Rows, Rows | None, Settings]:
+def split(job: sft_job.Job, args: Settings) -> tuple[Rows, Rows | None, Settings]:
     """The rows to train on and to validate on. A short file is taught whole: each chat may hold a fact that matters."""
-    whole = _sft_job.tokenize(job)
+    whole = sft_job.tokenize(job)
     context = args.context or _derive_context([one.shape[1] for one in whole], job.config.context, job.tok.imported)
     args = args.fill(context=context, val_frac=0.0 if job.val_chats or len(job.chats) < 500 else 0.03)
     short = [shorten(example, context) for example in whole]
-    _sft_job.check_lengths(job, whole, short, context)
+    sft_job.check_lengths(job, whole, short, context)
     held = [is_held_out(chat, args.val_frac) for chat in job.chats] + [True] * len(job.val_chats)
     train = [example for example, out in zip(short, held, strict=True) if example is not None and not out]
     val = [example for example, out in zip(short, held, strict=True) if example is not None and out]
     if not train or (len(train + val) * args.val_frac < 1 and not job.val_chats):  # too few to spare any
         train, val = train + val, []
     rows = chat_rows(train, context)
-    _fine_tuning.describe(job.chats, train, len(val), rows.size, context, job.tok)
+    fine_tuning.describe(job.chats, train, len(val), rows.size, context, job.tok)
     return rows, chat_rows(val, context) if val else None, args
 
 
@@ -154,20 +155,20 @@ def replay_loss(model: GPT, batch: Batch, args: Settings) -> dict[str, torch.Ten
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args, last = _resume.parse(Settings, __doc__, argv)
-    job = _sft_job.read(args, last, Machine(args.device, args.dtype))  # the base model, its tokenizer and the chats
+    args, last = resume.parse(Settings, __doc__, argv)
+    job = sft_job.read(args, last, Machine(args.device, args.dtype))  # the base model, its tokenizer and the chats
     train, val, args = split(job, args)
     if args.show:
-        return show(_fine_tuning.bracketed_row(train.take(np.array([train.size * 3 // 4])), job.tok))
+        return show(fine_tuning.bracketed_row(train.take(np.array([train.size * 3 // 4])), job.tok))
 
     def learn(model: GPT, run: Run) -> None:
         if not run.args.replay:
             return fit(model, train, val, run)
         fit(model, _replay.added(train, model, job.chats, run, times=2), val, run, loss=replay_loss)
 
-    model, run = _sft_job.start(job, args, train.size, derive, learn)  # for --minutes, it times `learn` first
+    model, run = sft_job.start(job, args, train.size, derive, learn)  # for --minutes, it times `learn` first
     learn(model, run)
-    _sft_job.finish(job, model, run, [chat for chat in job.chats if val and is_held_out(chat, args.val_frac)])
+    sft_job.finish(job, model, run, [chat for chat in job.chats if val and is_held_out(chat, args.val_frac)])
 
 
 if __name__ == "__main__":

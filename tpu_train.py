@@ -28,11 +28,12 @@ from torch import Tensor, nn
 
 import train
 from model import GPT, QKV, Block, Config
-from support import UserError, _resume, _tpu, _tpu_accumulation
-from support._console import run_script
-from support._sampled_softmax import SHARED
-from support._settings import Mesh
-from support.machine import Machine, States
+from support import UserError, _tpu_accumulation
+from support.cli.console import run_script
+from support.cli.settings import Mesh
+from support.machine import Machine, States, tpu
+from support.runs import resume
+from support.shortcuts.sampled_softmax import SHARED
 
 _MISSING = ""
 try:
@@ -84,20 +85,20 @@ class XlaMachine(Machine):
             xr.initialize_cache(str(cache), readonly=xr.process_index() > 0)  # several writers would damage it
         chips = xr.global_runtime_device_count()
         self.spread, self.model_shards = mesh or (chips, 1)
-        _tpu.check_flags(self.spread * self.model_shards, chips, dtype)
+        tpu.check_flags(self.spread * self.model_shards, chips, dtype)
         self.mesh = xs.Mesh(np.arange(chips), (self.spread, self.model_shards), ("data", "model"))
         self.device = torch_xla.device()
         self.dtype = torch.bfloat16 if dtype == "bfloat16" or (dtype == "auto" and on_tpu) else torch.float32
         self.scaler = torch.amp.GradScaler(enabled=False)
         if xr.process_count() > 1:  # each host of a pod runs this script on the same batches, and the first writes
-            _tpu.join_hosts()
+            tpu.join_hosts()
             self._connect()
 
     def __str__(self) -> str:
         return f"a {self.spread} x {self.model_shards} mesh of {xr.device_type()} devices in {str(self.dtype)[6:]}"
 
     def check(self, config: Config, batch: int | None) -> None:
-        _tpu.check_shapes(config, batch, self.spread, self.model_shards)
+        tpu.check_shapes(config, batch, self.spread, self.model_shards)
 
     def prepare(self, model: GPT, args: Settings) -> nn.Module:
         self._plan_micro_batch(model, args)
@@ -144,16 +145,16 @@ class XlaMachine(Machine):
     def export(self, model: GPT, optimizer: torch.optim.Optimizer) -> tuple[dict[str, Tensor], States]:
         """With q, k and v stacked again, the checkpoint is the one that train.py would have written."""
         weights, states = super().export(model, optimizer)
-        return _tpu.stacked(weights), _tpu.stacked(states)
+        return tpu.stacked(weights), tpu.stacked(states)
 
     def restore(self, model: GPT, optimizer: torch.optim.Optimizer, states: States) -> None:
-        super().restore(model, optimizer, _tpu.apart(states, model))
+        super().restore(model, optimizer, tpu.apart(states, model))
         self._shard_state(optimizer)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     not_for_xla = ("device", "compile", "checkpoint_activations", "minutes")
-    args, last = _resume.parse(Settings, __doc__, argv, hidden=not_for_xla)
+    args, last = resume.parse(Settings, __doc__, argv, hidden=not_for_xla)
     train.pretrain(args, last, XlaMachine(args.mesh, args.dtype, Path(args.data) / "xla-cache"))
 
 

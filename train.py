@@ -27,15 +27,17 @@ from torch import Tensor
 import sample
 from model import GPT, QKV
 from muon import Muon
-from support import _kernels, _pretraining, _resume, _sampled_softmax
-from support._console import run_script, show
-from support._counts import start_from_counts
+from support import _kernels
 from support._optimizers import AdamW, Combined
 from support._released import train_step, with_shortlist  # noqa: F401  (for older scripts only)
-from support._run import Run
-from support._settings import AUTO, Amount, Count, File, Fraction, Positive, RunSettings, Share, TextSettings, Whole
+from support.cli.console import run_script, show
+from support.cli.settings import AUTO, Amount, Count, File, Fraction, Positive, RunSettings, Share, TextSettings, Whole
 from support.corpus import Corpus
 from support.machine import Machine, get_device  # noqa: F401  (scripts take get_device from here)
+from support.runs import pretraining, resume
+from support.runs.run import Run
+from support.shortcuts import sampled_softmax
+from support.shortcuts.bigram_start import start_from_counts
 from tokenizer import Tokenizer
 
 
@@ -242,7 +244,7 @@ def fit(
     train: Rows,
     val: Rows | None,
     run: Run,
-    shortlist: _sampled_softmax.Sampler = False,
+    shortlist: sampled_softmax.Sampler = False,
     loss: Callable[..., dict[str, Tensor]] = next_token_loss,
     also_validate: Callable[[], dict[str, float]] = dict,  # more numbers to log beside each validation loss
 ) -> None:
@@ -296,12 +298,12 @@ def pretrain(args: Settings, last: Path | None, machine: Machine) -> None:
 
     def learn(model: GPT, text: Corpus, run: Run) -> None:
         train, val = text_rows(text.train, run.args.context), text_rows(text.val, run.args.context)
-        fit(model, train, val, run, _sampled_softmax.sampler(run.args, text.train, model.config.vocab))
+        fit(model, train, val, run, sampled_softmax.sampler(run.args, text.train, model.config.vocab))
 
     if last:
-        model, text, run = _pretraining.resume(Settings.of(args), last, machine)
+        model, text, run = pretraining.resume(Settings.of(args), last, machine)
     else:  # tokenize the text, `derive` the settings and build the model. For --minutes, time `learn` first
-        model, text, run = _pretraining.start(Settings.of(args), machine, derive, learn)
+        model, text, run = pretraining.start(Settings.of(args), machine, derive, learn)
         if run.args.from_counts:
             start_from_counts(model, text.train, args.seed)
     learn(model, text, run)
@@ -309,11 +311,11 @@ def pretrain(args: Settings, last: Path | None, machine: Machine) -> None:
     model, tok = sample.load(run.final)
     ids = sample.text_prompt(tok, "", text.about["opening"])
     show("\n" + "".join(sample.stream(model, tok, ids, sample.Sampling(max_tokens=60, seed=args.seed))))
-    _pretraining.say_what_next(run, text)
+    pretraining.say_what_next(run, text)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args, last = _resume.parse(Settings, __doc__, argv)
+    args, last = resume.parse(Settings, __doc__, argv)
     pretrain(args, last, Machine(args.device, args.dtype))
 
 

@@ -29,8 +29,9 @@ import sample
 import sft
 import train
 from model import GPT
-from support import _flags, checkpoint
-from support._console import note, run_script, show
+from support.cli import arguments
+from support.cli.console import note, run_script, show
+from support.runs import checkpoint
 
 _SEEDS = (0, 1, 2)
 _Job = tuple[Path, str, list[Any]]  # a run's folder, the name of what it changes, and its flags
@@ -183,12 +184,12 @@ def _ablate(args: Namespace, pool: Any) -> None:
 
 
 def _main() -> None:
-    parser = _flags.Parser(__doc__)
+    parser = arguments.Parser(__doc__)
     add = parser.add_argument
     add("--text", nargs="+", help="(Python's library)")
     add("--chats", nargs="+", help="(the default chats)")
-    add("--steps", type=_flags.count, default=528, help="of a run; tuning and fine-tuning take two fifths (528)")
-    add("--jobs", type=_flags.count, default=2, help="runs at a time (2)")
+    add("--steps", type=arguments.count, default=528, help="of a run; tuning and fine-tuning take two fifths (528)")
+    add("--jobs", type=arguments.count, default=2, help="runs at a time (2)")
     add("--out", type=Path, default="runs/ablations", metavar="DIR", help="(runs/ablations)")
     args = parser.parse_args()
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:

@@ -17,17 +17,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import sample
-from extras import _embedders, ask, embed
-from extras._retrieval import Hit, Retriever
+from extras import ask, embed
+from extras.search import embedders
+from extras.search.ranking import Hit, Retriever
 from extras.t5 import Mesh
-from support import UserError, _flags, _tables
-from support._console import note, run_script, show
+from support import UserError
+from support.cli import arguments
+from support.cli.console import note, run_script, show
+from support.files import tables
 
 _FILES = {"paraphrases": ["question", "must_match"], "general": ["question", "must_match"], "not_in_faq": ["question"]}
 
 
 def _questions(path: Path, columns: list[str]) -> list[dict[str, str]]:
-    rows = list(_tables.rows(path, lambda keys: set(columns) <= set(keys), " and ".join(columns)))
+    rows = list(tables.rows(path, lambda keys: set(columns) <= set(keys), " and ".join(columns)))
     for place, row in rows:
         if not all(row.get(column) for column in columns):
             raise UserError(f"{place}: fill in its {' and '.join(columns)}")
@@ -48,9 +51,9 @@ def _score(what: str, asked: list[dict[str, str]], replies: list[str], each: boo
 
 
 def _main(argv: Sequence[str] | None = None) -> None:
-    add = (parser := _flags.Parser(__doc__)).add_argument
+    add = (parser := arguments.Parser(__doc__)).add_argument
     add("folder", nargs="?", type=Path, default=Path(__file__).with_name("campsite"), help="(bench/campsite)")
-    add("--model", default=_embedders.RECOMMENDED, help="the embedding model (%(default)s)")
+    add("--model", default=embedders.RECOMMENDED, help="the embedding model (%(default)s)")
     add("--ckpt", help="a chat model")
     add("--alone", action="store_true", help="ask the chat model without an index")
     add("--show", action="store_true", help="print each reply")

@@ -20,11 +20,12 @@ import torch
 import torch.nn.functional as F
 
 from bench.speed import _race
-from extras import _embedders, _index_file, _retrieval
-from extras._index_rows import Row
+from extras.search import embedders, index_file, ranking
+from extras.search.index_rows import Row
 from extras.t5 import Mesh
-from support import UserError, _flags
-from support._console import need, run_script, show
+from support import UserError
+from support.cli import arguments
+from support.cli.console import need, run_script, show
 
 
 def _squad(path: Path | None) -> tuple[list[str], list[str], np.ndarray]:
@@ -44,14 +45,14 @@ def _recall(args: Namespace, mesh: Mesh) -> None:
         places = (np.argsort(-scores, axis=1, kind="stable") == wanted[:, None]).argmax(1)
         show(f"{name}: " + ", ".join(f"{(places < k).mean():.1%} in the top {k}" for k in (1, 5, 10)))
 
-    bm25 = _retrieval.BM25(passages)
+    bm25 = ranking.BM25(passages)
     keywords = np.array([bm25(question) for question in questions])
     report("BM25", keywords)
     for name in args.model:
-        encoder = _embedders.load(name, mesh)
+        encoder = embedders.load(name, mesh)
         cosines = encoder(questions, queries=True) @ encoder(passages).T
         report(name, cosines)
-        both = [_retrieval.hybrid(c, k, bm25.mean_length) for c, k in zip(cosines, keywords, strict=True)]
+        both = [ranking.hybrid(c, k, bm25.mean_length) for c, k in zip(cosines, keywords, strict=True)]
         report(f"{name}, hybrid", np.array(both))
 
 
@@ -69,7 +70,7 @@ def _speed(args: Namespace, mesh: Mesh) -> None:
 
 @torch.no_grad()
 def _race_padded(name: str, texts: list[str], mesh: Mesh) -> str:
-    library, ours = need("transformers"), _embedders.MeanOfStates(name, mesh, 128, "data")
+    library, ours = need("transformers"), embedders.MeanOfStates(name, mesh, 128, "data")
     tok, model = library.AutoTokenizer.from_pretrained(name), library.T5EncoderModel.from_pretrained(name)
     model.to(mesh.device)
 
@@ -90,20 +91,20 @@ def _race_padded(name: str, texts: list[str], mesh: Mesh) -> str:
 
 def _million(args: Namespace, mesh: Mesh) -> None:
     """The rows are random vectors: an exact search takes as long whatever they hold."""
-    encoder, query = _embedders.load(args.model[0], mesh), ["Which pump is running too hot?"]
-    about = _retrieval.describe(encoder, args.model[0], query[0])
+    encoder, query = embedders.load(args.model[0], mesh), ["Which pump is running too hot?"]
+    about = ranking.describe(encoder, args.model[0], query[0])
     vectors = (F.normalize(torch.randn(10_000, about["width"])).numpy() for _ in range(100))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "index")
-        _index_file.write(path, about, vectors, [_index_file.record(Row(i, {}, "", "")) for i in range(1_000_000)])
-        search = _retrieval.Retriever(path, mesh).search
+        index_file.write(path, about, vectors, [index_file.record(Row(i, {}, "", "")) for i in range(1_000_000)])
+        search = ranking.Retriever(path, mesh).search
         seconds = _race(5, mesh, one=lambda: list(search(query, 10)), many=lambda: list(search(query * 32, 10)))
     show(f"a million rows of {about['width']}: a query takes {seconds['one']:.3f} s, and 32 {seconds['many']:.3f} s")
 
 
 def _main() -> None:
     parts = {"recall": _recall, "speed": _speed, "million": _million}
-    parser = _flags.Parser(__doc__)
+    parser = arguments.Parser(__doc__)
     parser.add_argument("what", choices=list(parts))
     parser.add_argument("--squad", type=Path, metavar="FILE")
     parser.add_argument("--model", nargs="+", default=["google-t5/t5-small"], help="(google-t5/t5-small)")

@@ -19,8 +19,10 @@ import sft
 import train
 from bench.ablations import _log
 from extras import plot
-from support import _flags, chats, checkpoint, corpus
-from support._console import need, note, run_script
+from support import chats, corpus
+from support.cli import arguments
+from support.cli.console import need, note, run_script
+from support.runs import checkpoint
 
 _DOCS = Path(__file__).parent.parent / "docs"
 
@@ -88,7 +90,7 @@ def _speed(runs: Path) -> Any:
 
 def _main() -> None:
     pictures = {"curves": _curves, "mask": _mask, "spectrum": _spectrum, "speed": _speed}
-    parser = _flags.Parser(__doc__)
+    parser = arguments.Parser(__doc__)
     parser.add_argument("--runs", type=Path, default="runs/ablations", metavar="DIR", help="(runs/ablations)")
     parser.add_argument("--only", nargs="+", choices=list(pictures))
     args = parser.parse_args()

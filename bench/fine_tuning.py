@@ -15,11 +15,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from model import GPT
-from support import _flags, chats, checkpoint
-from support._console import run_script, show
-from support._settings import MachineSettings, add_flags
+from support import chats
 from support._writing import continue_all
+from support.cli import arguments
+from support.cli.console import run_script, show
+from support.cli.settings import MachineSettings, add_flags
 from support.machine import Machine
+from support.runs import checkpoint
 from tokenizer import Chat, Tokenizer
 
 
@@ -44,7 +46,7 @@ def matched(model: GPT, tok: Tokenizer, path: str) -> list[tuple[bool, str]]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = _flags.Parser(__doc__)
+    parser = arguments.Parser(__doc__)
     add, general = parser.add_argument, str(Path(__file__).parent / "general.csv")
     add("ckpts", nargs="+", metavar="CKPT")
     add("--taught", nargs="+", default=[], metavar="PATH", help="the chats that it was fine-tuned on")

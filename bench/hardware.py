@@ -38,10 +38,11 @@ import train
 from bench.speed import _theirs
 from extras import dpo, report, rl
 from model import GPT, Config
-from support import _flags, _kernels, demo
-from support._console import note, run_script, show
-from support._minutes import Stopwatch
+from support import _kernels, demo
+from support.cli import arguments
+from support.cli.console import note, run_script, show
 from support.machine import Machine
+from support.runs.stopwatch import Stopwatch
 from tokenizer import Tokenizer
 
 _ROOT = Path(__file__).resolve().parent.parent
@@ -280,7 +281,7 @@ def _row(machine: Machine, outcomes: dict[str, tuple[bool, str]]) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = _flags.Parser(__doc__)
+    parser = arguments.Parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=list(_CHECKS), metavar="CHECK", help=", ".join(_CHECKS))
     parser.add_argument("--device", help="cpu, cuda, cuda:1 or mps; without it, the best one here")
     parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16", "float16"], default="auto")

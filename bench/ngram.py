@@ -17,8 +17,9 @@ from collections.abc import Iterator
 import numpy as np
 
 import train
-from support import _flags, corpus
-from support._console import run_script, show
+from support import corpus
+from support.cli import arguments
+from support.cli.console import run_script, show
 
 
 def _interpolate(counts: np.ndarray, contexts: np.ndarray, asked: np.ndarray, shorter: np.ndarray) -> np.ndarray:
@@ -63,11 +64,11 @@ def _report(args: train.Settings) -> None:
 
 
 def _main() -> None:
-    parser = _flags.Parser(__doc__)
+    parser = arguments.Parser(__doc__)
     add = parser.add_argument
     add("--text", nargs="+", required=True, help="the text to count")
     add("--val-text", nargs="+", help="the text to score on (passages held out of --text)")
-    add("--vocab", type=_flags.count, help="ids in the vocabulary (as many as train.py would choose)")
+    add("--vocab", type=arguments.count, help="ids in the vocabulary (as many as train.py would choose)")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         _report(train.Settings(text=args.text, val_text=args.val_text, vocab=args.vocab, data=folder, out=folder))

@@ -26,12 +26,15 @@ import torch
 import sample
 import sft
 import train
-from extras import _layout, relm
+from extras import relm
+from extras.huggingface import weight_names
 from model import GPT, Config
-from support import UserError, _flags, _int8, chats, checkpoint, demo
-from support._console import run_script, show
-from support._minutes import Stopwatch
-from support.machine import Machine
+from support import UserError, chats, demo
+from support.cli import arguments
+from support.cli.console import run_script, show
+from support.machine import Machine, int8
+from support.runs import checkpoint
+from support.runs.stopwatch import Stopwatch
 from tokenizer import Tokenizer
 
 _HERE = Path(__file__).parent
@@ -66,7 +69,7 @@ def _theirs(cfg: Config, machine: Machine) -> Any:
         return None
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    sizes = {name: getattr(cfg, ours) for ours, name in _layout.SIZES.items()}
+    sizes = {name: getattr(cfg, ours) for ours, name in weight_names.SIZES.items()}
     config = AutoConfig.for_model("qwen3" if cfg.qk_norm else "llama", **sizes, bos_token_id=None, eos_token_id=None)
     return AutoModelForCausalLM.from_config(config).to(machine.device)
 
@@ -94,7 +97,7 @@ def _decode(args: Namespace, machine: Machine) -> None:
     model = checkpoint.load(args.ckpt)[0] if args.ckpt else checkpoint.new_model(_DEFAULT)
     Machine(dtype="float32").for_sampling(model)
     if args.int8:
-        _int8.quantize(model)
+        int8.quantize(model)
     count, rounds = (100, 9) if model.num_params() < 10**7 else (24, 3)
     theirs, prompt = _theirs(model.config, machine), list(range(8))
     greedy, drawn = (sample.Sampling(max_tokens=count, temperature=t) for t in (0, 0.8))
@@ -187,13 +190,13 @@ def _quality(args: Namespace, machine: Machine) -> None:
 
 def _main() -> None:
     parts = {"step": _step, "decode": _decode, "epoch": _epoch, "quality": _quality, "context": _context}
-    parser = _flags.Parser(__doc__)
+    parser = arguments.Parser(__doc__)
     add = parser.add_argument
     add("--only", nargs="+", choices=list(parts))
     add("--text", nargs="+", help="for quality: the text to train on")
     add("--val-text", nargs="+")
     add("--recipe", default="", help="a name from bench/recipes.json, or train.py's flags: --recipe='--minutes 1'")
-    add("--runs", type=_flags.count, default=3, help="of the recipe, each with another seed (3)")
+    add("--runs", type=arguments.count, default=3, help="of the recipe, each with another seed (3)")
     add("--ckpt", help="for decode and epoch: the model (one of the default size)")
     add("--chats", help="for epoch: the chats (the default ones)")
     add("--int8", action="store_true", help="for decode: with quantised weights")

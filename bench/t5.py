@@ -17,8 +17,8 @@ import torch
 import sample
 from bench.speed import _race
 from extras.t5 import Mesh, Pretrained
-from support import _flags
-from support._console import need, run_script, show
+from support.cli import arguments
+from support.cli.console import need, run_script, show
 
 _PROMPTS = [
     "translate English to German: The weather is fine today, so we will walk to the old market and buy some fruit.",
@@ -75,10 +75,10 @@ def _compare(ours: Pretrained, theirs: Any, prompt: str) -> str:
 
 
 def _main() -> None:
-    parser = _flags.Parser(__doc__)
+    parser = arguments.Parser(__doc__)
     parser.add_argument("what", choices=["speed", "sensors"])
     parser.add_argument("models", nargs="*", default=["google-t5/t5-small", "google/flan-t5-small"], help="for speed")
-    parser.add_argument("--rows", type=_flags.number(int, lambda n: 1 <= n <= 10**6, "up to a million"), default=2000)
+    parser.add_argument("--rows", type=arguments.number(int, lambda n: 0 < n <= 10**6, "up to a million"), default=2000)
     args = parser.parse_args()
     if args.what == "sensors":
         return show("\n".join(["input,output", *(f'"{tag}",{label}' for tag, label in _sensors(args.rows))]))

@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 from exercises.checks import Wrong, change_it, fork_it, write_it
-from support import _flags
-from support._console import run_script, show
+from support.cli import arguments
+from support.cli.console import run_script, show
 
 CHECKS = {check.__name__: check for check in [*write_it.CHECKS, *change_it.CHECKS, *fork_it.CHECKS]}
 
@@ -41,7 +41,7 @@ def scoreboard() -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = _flags.Parser(__doc__)
+    parser = arguments.Parser(__doc__)
     parser.add_argument("name", nargs="?", choices=list(CHECKS), metavar="NAME", help=", ".join(CHECKS))
     if (name := parser.parse_args(argv).name) is None:
         return scoreboard()

@@ -21,13 +21,16 @@ from pathlib import Path
 import numpy as np
 
 import sample
-from extras._index_rows import Row, cell
-from extras._retrieval import Hit, Retriever
+from extras.search.index_rows import Row, cell
+from extras.search.ranking import Hit, Retriever
 from extras.t5 import Mesh
 from model import GPT
-from support import UserError, _flags, _off_topic, _terminal, checkpoint
-from support._console import run_script, show
+from support import UserError
+from support.cli import arguments, terminal
+from support.cli.console import run_script, show
+from support.demo import off_topic
 from support.machine import Machine
+from support.runs import checkpoint
 from tokenizer import Chat, Tokenizer
 
 GREEDY = sample.Sampling(temperature=0, max_tokens=256)  # a fact should not be left to chance
@@ -44,7 +47,7 @@ def calibrate(retriever: Retriever) -> float:
     How near it comes by chance depends on the model and on the index. So ask some fifty questions about everything
     under the sun, and take the cosine that four in five of them stay below. A few will be on the topic, after all.
     """
-    by_chance = [cosines.max() for cosines in retriever.cosines(_off_topic.HELD_OUT)]
+    by_chance = [cosines.max() for cosines in retriever.cosines(off_topic.HELD_OUT)]
     return max(0.25, float(np.quantile(by_chance, 0.8)))
 
 
@@ -83,13 +86,13 @@ def _source(row: Row, cosine: float) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    add = (parser := _flags.Parser(__doc__)).add_argument
+    add = (parser := arguments.Parser(__doc__)).add_argument
     add("index", type=Path, help="a file that `python -m extras.embed index` wrote")
     add("--ckpt", help="a chat model to word the reply; without one, the row is quoted")
     add("--prompt", metavar="TEXT", help="one question; without it, a chat opens")
     add(
         "--threshold",
-        type=_flags.number(float, lambda x: abs(x) <= 1, "from -1 to 1"),
+        type=arguments.number(float, lambda x: abs(x) <= 1, "from -1 to 1"),
         help="the least cosine (derived)",
     )
     add("--model", help="where the index's embedding model is now, if it has moved")
@@ -102,7 +105,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     threshold = calibrate(retriever) if args.threshold is None else args.threshold
 
     system: Chat = []  # each question stands alone, so only the text of /system carries over
-    for question in map(cell, [args.prompt] if args.prompt else _terminal.messages(system)):
+    for question in map(cell, [args.prompt] if args.prompt else terminal.messages(system)):
         hit = retrieve(retriever, question, threshold)
         if hit is None:
             guess = ", so this is the model's own guess" if chat_model else ""
@@ -110,7 +113,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if chat_model:
             model, tok = chat_model
             ids = sample.chat_prompt(tok, system + augment(question, hit), model.config.context)
-            _terminal.print_reply(sample.stream(model, tok, ids, GREEDY))
+            terminal.print_reply(sample.stream(model, tok, ids, GREEDY))
         elif hit:
             show(hit.row.quote())
         if hit:

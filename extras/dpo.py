@@ -25,13 +25,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from extras import _post_training
+from extras.shared import post_training
 from model import GPT
 from sft import Example, chat_rows
-from support import _arithmetic, _fine_tuning, _resume
-from support._console import run_script
-from support._settings import Amount, Encoding, File, Fraction, Paths, Positive
+from support.cli.console import run_script
+from support.cli.settings import Amount, Encoding, File, Fraction, Paths, Positive
+from support.demo import arithmetic
 from support.machine import Machine
+from support.runs import fine_tuning, resume
 from tokenizer import Chat
 from train import Batch, Rows, Training, derive_rates, fit
 
@@ -111,8 +112,8 @@ def pair_rows(pairs: Sequence[tuple[Example, Example]]) -> Rows:
 def _word_problem_pairs() -> list[tuple[Chat, Chat]]:
     """The chosen reply shows its working. The rejected one guesses, and is a little off."""
     rng, pairs = random.Random(0), []
-    for question, worked, answer in _arithmetic.word_problems(1000, seed=101):
-        guess = _arithmetic.bare(answer + rng.choice([-1, 1]) * rng.randint(1, 20))
+    for question, worked, answer in arithmetic.word_problems(1000, seed=101):
+        guess = arithmetic.bare(answer + rng.choice([-1, 1]) * rng.randint(1, 20))
         prompt = {"role": "user", "content": question}
         chosen, rejected = ([prompt, {"role": "assistant", "content": reply}] for reply in (worked, guess))
         pairs.append((chosen, rejected))
@@ -120,23 +121,23 @@ def _word_problem_pairs() -> list[tuple[Chat, Chat]]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args, last = _resume.parse(Settings, __doc__, argv, Settings.hidden)
+    args, last = resume.parse(Settings, __doc__, argv, Settings.hidden)
     machine = Machine(args.device, args.dtype)
-    model, tok, resumed = _fine_tuning.load_base(args, last)
-    pairs = _post_training.read_pairs(args, machine) if args.pairs else _word_problem_pairs()
-    sources = _post_training.sources(args, resumed, "base", pairs=pairs)
-    train, val, context = _post_training.split_pairs(pairs, tok, args, model.config.context)
-    args = _post_training.sized(args, context, 2, model.config, machine)
+    model, tok, resumed = fine_tuning.load_base(args, last)
+    pairs = post_training.read_pairs(args, machine) if args.pairs else _word_problem_pairs()
+    sources = post_training.sources(args, resumed, "base", pairs=pairs)
+    train, val, context = post_training.split_pairs(pairs, tok, args, model.config.context)
+    args = post_training.sized(args, context, 2, model.config, machine)
     args = derive(args, len(train), model.config.width, machine.world, tok.imported)
-    model, run = _fine_tuning.start(model, tok, args, machine, sources, resumed)
-    loss = functools.partial(dpo_loss, reference=_post_training.reference(args, machine))
+    model, run = fine_tuning.start(model, tok, args, machine, sources, resumed)
+    loss = functools.partial(dpo_loss, reference=post_training.reference(args, machine))
 
     def also_validate() -> dict[str, float]:
-        return _post_training.validate(model, pair_rows(val), lambda batch: loss(model, batch, args), machine)
+        return post_training.validate(model, pair_rows(val), lambda batch: loss(model, batch, args), machine)
 
     held_out = chat_rows([chosen for chosen, _ in val], context) if val else None
     fit(model, pair_rows(train), held_out, run, loss=loss, also_validate=also_validate)
-    _fine_tuning.say_what_next(run)
+    fine_tuning.say_what_next(run)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ makes one vector for the whole row: its embedding. Rows that say similar things 
 above all if the model was trained for that (Reimers and Gurevych 2019, arXiv:1908.10084). At length 1, the product of
 two vectors is the cosine of their angle, so one matrix product scores every row. There is no need to approximate.
 
-The models are in _embedders.py, and the ranking, with its keyword search, is in _retrieval.py.
+The models are in embedders.py, and the ranking, with its keyword search, is in _retrieval.py.
 """
 
 from __future__ import annotations
@@ -23,38 +23,40 @@ from typing import Any
 
 import numpy as np
 
-from extras import _commands, _embedders, _index_file, _index_rows, _passages
-from extras._retrieval import Hit, Retriever, describe
+from extras.search import embedders, index_file, index_rows, passages
+from extras.search.ranking import Hit, Retriever, describe
+from extras.shared import commands
 from extras.t5 import Mesh
-from support import UserError, _flags, files
-from support._console import command, note, progress, run_script, show
+from support import UserError, files
+from support.cli import arguments
+from support.cli.console import command, note, progress, run_script, show
 
 
 def _index(args: Namespace, mesh: Mesh) -> None:
     out = args.out or Path(Path(files.absolute(args.file)).stem + ".idx")
 
-    def read() -> list[_index_rows.Row]:
-        if out.exists() and not _index_file.is_index(out):
+    def read() -> list[index_rows.Row]:
+        if out.exists() and not index_file.is_index(out):
             raise UserError(f"{out} exists, and is not an index: choose another --out")
-        return _index_rows.read(args.file, args)
+        return index_rows.read(args.file, args)
 
     rows = mesh.once(read)
     texts = [row.text for row in rows]
-    encoder = _embedders.load(args.model, mesh, args.context, args.data)
+    encoder = embedders.load(args.model, mesh, args.context, args.data)
     encoder.prefixes = args.prefixes or encoder.prefixes
     about = describe(encoder, args.model, texts[0])
 
     def vectors() -> Iterator[np.ndarray]:
         encoder.cut = 0
         with progress(total=len(texts), unit="row") as bar:
-            for start in range(0, len(texts), _embedders.WINDOW):
-                some = encoder(texts[start : start + _embedders.WINDOW], args.batch)
+            for start in range(0, len(texts), embedders.WINDOW):
+                some = encoder(texts[start : start + embedders.WINDOW], args.batch)
                 if not np.isfinite(some).all():
                     raise UserError(f"{args.model} gives vectors that are not finite: its weights are damaged")
                 bar.update(len(some))
                 yield some
 
-    _index_file.write(out, about, vectors(), [_index_file.record(row) for row in rows])
+    index_file.write(out, about, vectors(), [index_file.record(row) for row in rows])
     if encoder.cut:
         note(f"{encoder.cut:,} rows are longer than the context, and count by their first {encoder.context} tokens")
     note(f"saved {len(rows):,} rows in {out}. To ask it questions: {command('extras.ask', out)}")
@@ -66,9 +68,9 @@ def _search(args: Namespace, mesh: Mesh) -> None:
     if args.query is not None and not args.query.strip():
         raise UserError("the query is empty: say what to look for")
     if args.queries:
-        queries = mesh.once(lambda: _index_rows.queries(args.queries, args))
+        queries = mesh.once(lambda: index_rows.queries(args.queries, args))
     else:
-        queries = [_index_rows.cell(args.query)]
+        queries = [index_rows.cell(args.query)]
     retriever = Retriever(args.index, mesh, args.model, args.data)
     for query, hits in zip(queries, retriever.search(queries, args.top_k, args.hybrid), strict=True):
         for hit in hits:
@@ -93,21 +95,26 @@ def _show(result: dict[str, Any]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parsers = {"index": _flags.Parser(__doc__), "search": _flags.Parser(__doc__)}
-    add = _commands.with_mesh_flags(parsers["index"])
+    parsers = {"index": arguments.Parser(__doc__), "search": arguments.Parser(__doc__)}
+    add = commands.with_mesh_flags(parsers["index"])
     add("file", help="a table, such as a CSV of questions and answers; a folder of documents; or a text, a row a line")
     add("--out", type=Path, metavar="INDEX", help="the file to write; only an index is replaced (NAME.idx, here)")
-    add("--model", default=_embedders.RECOMMENDED, help="an embedding model, a T5 or a checkpoint (%(default)s)")
+    add("--model", default=embedders.RECOMMENDED, help="an embedding model, a T5 or a checkpoint (%(default)s)")
     add("--prefixes", nargs=2, metavar=("QUERY", "ROW"), help="what the model wants before each text (its own)")
-    add("--passage-length", type=_flags.count, metavar="N", help=f"characters ({_passages.LENGTH}); also cuts a text")
-    add("--context", type=_flags.count, default=512, help="the tokens of a row that count (512, or the model's limit)")
-    add("--batch", type=_flags.count, help="the most rows at a time on a device (as their length allows)")
+    add("--passage-length", type=arguments.count, metavar="N", help=f"characters ({passages.LENGTH}); cuts a text")
+    add(
+        "--context",
+        type=arguments.count,
+        default=512,
+        help="the tokens of a row that count (512 at most)",
+    )
+    add("--batch", type=arguments.count, help="the most rows at a time on a device (as their length allows)")
 
-    add = _commands.with_mesh_flags(parsers["search"])
+    add = commands.with_mesh_flags(parsers["search"])
     add("index", type=Path, help="a file that `index` wrote")
     add("query", nargs="?", help="what to look for")
     add("--queries", metavar="FILE", help="many: a line each, or a table with --columns or --template")
-    add("--top-k", type=_flags.count, default=10, metavar="K", help="how many rows to print for a query (10)")
+    add("--top-k", type=arguments.count, default=10, metavar="K", help="how many rows to print for a query (10)")
     add("--hybrid", action="store_true", help="also count the words that a row shares with the query, by BM25")
     add("--model", help="where the index's model is now, if it has moved")
 
@@ -115,10 +122,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         either = parser.add_mutually_exclusive_group().add_argument
         either("--template", help='how a row becomes text, as in "{name}: {description}"')
         either("--columns", nargs="+", metavar="NAME", help="or the columns to join (text, or question and answer)")
-        parser.add_argument("--encoding", type=_flags.encoding, help="of a file that is not Unicode, such as cp1252")
+        parser.add_argument("--encoding", type=arguments.encoding, help="of a file that is not Unicode, such as cp1252")
         parser.add_argument("--data", default="data", metavar="DIR", help="the folder of downloads (data)")
 
-    name, args = _commands.parse(__doc__, parsers, argv)
+    name, args = commands.parse(__doc__, parsers, argv)
     {"index": _index, "search": _search}[name](args, Mesh(args.device, args.mesh))
 
 

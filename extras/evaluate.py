@@ -27,10 +27,13 @@ import sample
 import sft
 import train
 from model import GPT
-from support import UserError, _flags, _int8, _tables, chats, checkpoint, corpus, files
-from support._console import note, progress, run_script, show
-from support._settings import MachineSettings, ReadingSettings, add_flags
-from support.machine import Machine
+from support import UserError, chats, corpus, files
+from support.cli import arguments
+from support.cli.console import note, progress, run_script, show
+from support.cli.settings import MachineSettings, ReadingSettings, add_flags
+from support.files import tables
+from support.machine import Machine, int8
+from support.runs import checkpoint
 from tokenizer import Chat, Tokenizer
 
 _WANTED = "ctx, endings and label (HellaSwag), or question, choices and answerKey (ARC)"
@@ -83,20 +86,20 @@ def _word_f1(said: str, wanted: str) -> float:
 def _question(row: dict[str, Any]) -> _Question:
     """The prompts are worded as in lm-evaluation-harness, so that the scores compare with published ones."""
     if isinstance(row.get("question"), dict):  # ARC as its makers publish it
-        row = row | _tables.lower(row["question"])
+        row = row | tables.lower(row["question"])
     choices = row.get("endings") or row["choices"]
     choices = json.loads(choices) if isinstance(choices, str) else choices  # a CSV holds them as JSON text
     if isinstance(choices, list) and all(isinstance(choice, dict) for choice in choices):
-        choices = {key: [_tables.lower(choice)[key] for choice in choices] for key in ("text", "label")}
-    texts = _tables.lower(choices)["text"] if isinstance(choices, dict) else choices
+        choices = {key: [tables.lower(choice)[key] for choice in choices] for key in ("text", "label")}
+    texts = tables.lower(choices)["text"] if isinstance(choices, dict) else choices
     if not isinstance(texts, list) or len(texts) < 2 or not all(str(text).strip() for text in texts):
         raise UserError("it needs a list of two or more choices, none of them empty")
     texts = [files.clean(str(text)) for text in texts]
-    answer = _tables.key(next((row[key] for key in ("answerkey", "answer", "label") if key in row), ""))
+    answer = tables.key(next((row[key] for key in ("answerkey", "answer", "label") if key in row), ""))
     letters = [chr(ord("a") + i) for i in range(len(texts))]
     names = [list(map(str, range(len(texts)))), letters, texts]  # a place from 0, a letter, or the text itself
-    names = [_tables.lower(choices)["label"]] if isinstance(choices, dict) else names
-    places = [list(map(_tables.key, some)).index(answer) for some in names if answer in map(_tables.key, some)]
+    names = [tables.lower(choices)["label"]] if isinstance(choices, dict) else names
+    places = [list(map(tables.key, some)).index(answer) for some in names if answer in map(tables.key, some)]
     if not places:
         raise UserError(f"its answer {answer!r} names none of its choices")
     if "endings" not in row:
@@ -117,7 +120,7 @@ def _read_questions(name: str, encoding: str | None, data: Path) -> list[_Questi
 
     found = []
     for path, _ in files.find([name], data):
-        for place, row in _tables.rows(path, fits, _WANTED, encoding):
+        for place, row in tables.rows(path, fits, _WANTED, encoding):
             try:
                 found.append(_question(row))
             except (KeyError, TypeError, AttributeError, json.JSONDecodeError):
@@ -157,7 +160,7 @@ def _score_choices(model: GPT, tok: Tokenizer, questions: list[_Question], machi
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = _flags.Parser(__doc__)
+    parser = arguments.Parser(__doc__)
     add = parser.add_argument
     add("ckpt", metavar="CKPT")
     add("--text", nargs="*", metavar="PATH", help="bits per byte; with no PATH, on the text that the run held out")
@@ -165,8 +168,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--replies", action="store_true", help="print each reply to --chats, beside the one that was wanted")
     add("--columns", nargs=2, metavar=("QUESTION", "ANSWER"), help="the two columns or keys of --chats to score on")
     add("--choices", metavar="PATH", help="accuracy on a HellaSwag- or ARC-style file")
-    add("--context", type=_flags.count, help="tokens in a window of --text (as in training)")
-    add("--limit", type=_flags.count, metavar="N", help="only the first N documents, chats or questions")
+    add("--context", type=arguments.count, help="tokens in a window of --text (as in training)")
+    add("--limit", type=arguments.count, metavar="N", help="only the first N documents, chats or questions")
     add("--int8", action="store_true", help="with the weights quantised, as sample.py --int8 has them")
     add_flags(parser, ReadingSettings)
     add_flags(parser, MachineSettings)
@@ -182,12 +185,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     model, tok, content = checkpoint.load(args.ckpt, data)
     model.to(machine.device)
     if args.int8:
-        _int8.quantize(model)
+        int8.quantize(model)
 
     if args.text is not None:
         about = content.get("corpus", {})
-        _flags.fill(args, context=content["args"]["context"] if about else min(1024, model.config.context))
-        _flags.fill(args, split=about.get("recipe", {}).get("split"))
+        arguments.fill(args, context=content["args"]["context"] if about else min(1024, model.config.context))
+        arguments.fill(args, split=about.get("recipe", {}).get("split"))
         if args.text:
             tokens = corpus.encode(tok, args.text, vars(args), data)
         elif (there := corpus.load(data)) and there.about["id"] == about.get("id"):

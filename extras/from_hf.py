@@ -18,11 +18,13 @@ from typing import Any
 
 import torch
 
-from extras import _layout
+from extras.huggingface import hub, weight_names
 from model import GPT, Config
-from support import UserError, _flags, _hub, checkpoint
-from support._console import command, need, note, run_script
-from support._imported_pieces import EARLIER_REPLY, FIRST_SYSTEM
+from support import UserError
+from support.cli import arguments
+from support.cli.console import command, need, note, run_script
+from support.corpus.imported_tokenizer import EARLIER_REPLY, FIRST_SYSTEM
+from support.runs import checkpoint
 from tokenizer import Chat, Tokenizer
 
 _PROBE = "def f(x):\n\treturn  12345 # café, 고양이 🦉 it's\n\n"
@@ -51,17 +53,17 @@ def _config(folder: Path) -> Config:
     }
     if found := [name for name, present in odd.items() if present]:
         raise UserError(f"this model has {', '.join(found)}, which model.py cannot represent exactly")
-    sizes = {ours: getattr(theirs, name) for ours, name in _layout.SIZES.items() if hasattr(theirs, name)}
+    sizes = {ours: getattr(theirs, name) for ours, name in weight_names.SIZES.items() if hasattr(theirs, name)}
     if rope.get("rope_type") == "llama3":
-        sizes["rope_scaling"] = [rope[name] for name in _layout.ROPE_SCALING]
+        sizes["rope_scaling"] = [rope[name] for name in weight_names.ROPE_SCALING]
         if not rope["low_freq_factor"] < rope["high_freq_factor"]:
             raise UserError("this model's rope_scaling has a low_freq_factor that is not below its high_freq_factor")
     return Config(**sizes, rope_base=float(rope["rope_theta"]), qk_norm=family == "qwen3", qkv_bias=family == "qwen2")
 
 
 def _model(folder: Path, config: Config) -> GPT:
-    model, theirs = GPT(config), _hub.weights(folder)
-    for name, ours in _layout.weights(model).items():
+    model, theirs = GPT(config), hub.weights(folder)
+    for name, ours in weight_names.weights(model).items():
         if name not in theirs or theirs[name].shape != ours.shape:
             raise UserError(f"{folder} has no {name} of the shape {tuple(ours.shape)}, which its config.json asks for")
         ours.copy_(theirs.pop(name))
@@ -141,7 +143,7 @@ def _adopt_chat_format(tok: Tokenizer, theirs: Any) -> None:
     tok.spec["chat"] = _chat_format(theirs)
     turns = [f"user:{_PROBE.strip()}", "assistant:Yes.\nNo?", "user:hi", "assistant:Hello!"]
     probes = [[*system, *turns[:length]] for system in ([], ["system:Be brief."]) for length in (1, 2, 3, 4)]
-    if _layout.end_of_reply(tok) not in tok.markers or not all(_same_ids(tok, theirs, *probe) for probe in probes):
+    if weight_names.end_of_reply(tok) not in tok.markers or not all(_same_ids(tok, theirs, *probe) for probe in probes):
         raise UserError("its ids differ")
     padded = ["system: a\n", "user:\n hi ", "assistant: b\n", "user:c "]
     if not _same_ids(tok, theirs, *padded):
@@ -199,16 +201,16 @@ def _tokenizer(folder: Path, vocab: int) -> tuple[Tokenizer, bool]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = _flags.Parser(__doc__)
+    parser = arguments.Parser(__doc__)
     parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
     parser.add_argument("--out", required=True, type=Path, metavar="FILE", help="the checkpoint to write")
     args = parser.parse_args(argv)
-    _layout.check_new(args.out)
+    weight_names.check_new(args.out)
     need("transformers")
-    folder = _hub.folder(args.model, with_weights=False)  # refuse what cannot be imported before the long download
+    folder = hub.folder(args.model, with_weights=False)  # refuse what cannot be imported before the long download
     config = _config(folder)
     tok, chat = _tokenizer(folder, config.vocab)
-    model = _model(_hub.folder(args.model), config)
+    model = _model(hub.folder(args.model), config)
     checkpoint.save(args.out, config, model.state_dict(), tok, 0, chat=chat)
     note(f"saved {args.out}: {model.num_params():,} parameters. Next:\n  {command('sample', '--ckpt', args.out)}")
 

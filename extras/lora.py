@@ -25,13 +25,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import sft
-from extras import _post_training
+from extras.shared import post_training
 from model import GPT, QKV
-from support import _fine_tuning, _replay, _resume, _sft_job, checkpoint
-from support._console import note, run_script, show
-from support._run import Run
-from support._settings import Count, Positive
+from support.cli.console import note, run_script, show
+from support.cli.settings import Count, Positive
 from support.machine import Machine
+from support.runs import checkpoint, fine_tuning, replay, resume, sft_job
+from support.runs.run import Run
 from train import fit, next_token_loss
 
 
@@ -96,19 +96,19 @@ def merge(weights: dict[str, Tensor], scale: float) -> dict[str, dict[str, Tenso
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args, last = _resume.parse(Settings, __doc__, argv, Settings.hidden)
+    args, last = resume.parse(Settings, __doc__, argv, Settings.hidden)
     machine, scale = Machine(args.device, args.dtype), args.alpha / args.rank
-    _post_training.prefer_memory_to_speed()
+    post_training.prefer_memory_to_speed()
     # Rounding makes a merge impossible to undo, so a resumed run takes W from --base, and only its adapters from here.
-    job = _sft_job.read(args, None, machine)
+    job = sft_job.read(args, None, machine)
     job.resumed = checkpoint.read(last) | {"model": {}} if last else None
-    job.sources = _post_training.sources(args, job.resumed, "base", chats=job.chats)
+    job.sources = post_training.sources(args, job.resumed, "base", chats=job.chats)
     train, val, settings = sft.split(job, args)
     if args.show:
-        return show(_fine_tuning.bracketed_row(train.take(np.array([train.size * 3 // 4])), job.tok))
+        return show(fine_tuning.bracketed_row(train.take(np.array([train.size * 3 // 4])), job.tok))
 
     def learn(model: GPT, run: Run) -> None:
-        rows = _replay.added(train, model, job.chats, run, times=2) if run.args.replay else train
+        rows = replay.added(train, model, job.chats, run, times=2) if run.args.replay else train
         torch.manual_seed(args.seed)
         add_adapters(model, args.rank, scale)
         if job.resumed:
@@ -116,13 +116,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         run.to_save = functools.partial(merge, scale=scale)
         fit(model, rows, val, run, loss=sft.replay_loss if run.args.replay else next_token_loss)
 
-    model, run = _sft_job.start(job, settings, train.size, derive, learn, frozen=True)
+    model, run = sft_job.start(job, settings, train.size, derive, learn, frozen=True)
     matrices = [module.weight for module in model.blocks.modules() if isinstance(module, nn.Linear)]
     adapters = args.rank * sum(sum(W.shape) for W in matrices)
     note(f"training {adapters:,} weights in adapters; the model's own {model.num_params():,} are frozen")
     learn(model, run)
     held_out = [chat for chat in job.chats if val and sft.is_held_out(chat, settings.val_frac)]
-    _sft_job.finish(job, model, run, held_out)
+    sft_job.finish(job, model, run, held_out)
 
 
 if __name__ == "__main__":

@@ -15,8 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from support import UserError, _flags, _log, files
-from support._console import need, note, run_script
+from support import UserError, files
+from support.cli import arguments
+from support.cli.console import need, note, run_script
+from support.runs import log_file
 
 _AXES = {"steps": "step", "tokens": "tokens", "time": "time"}
 
@@ -25,7 +27,7 @@ def _read(run: str) -> list[dict[str, Any]]:
     path = Path(run) / "log.jsonl" if Path(run).is_dir() else Path(run)
     if not path.is_file() or not files.is_ours(path):
         raise UserError(f"{path} is not a run's log: name the --out folder of train.py or sft.py")
-    lines = _log.read(path)
+    lines = log_file.read(path)
     if not lines or "flatgpt_log" not in lines[0]:
         raise UserError(f"{path} is damaged: its first line is cut short")
     return lines
@@ -96,7 +98,7 @@ def _legend(axes: Any, handles: list[Any], names: Iterable[str]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = _flags.Parser(__doc__)
+    parser = arguments.Parser(__doc__)
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or its log.jsonl")
     parser.add_argument("--x", choices=list(_AXES), default="steps", help="the horizontal axis (steps)")
     parser.add_argument("--y", nargs="+", metavar="KEY", help="keys of the log to draw (the loss and bits per byte)")

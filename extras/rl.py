@@ -23,13 +23,15 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from extras import _post_training, _rollouts
+from extras import _rollouts
 from extras.dpo import log_probs
+from extras.shared import post_training
 from model import GPT
-from support import _arithmetic, _fine_tuning, _resume
-from support._console import run_script
-from support._settings import AUTO, Amount, Columns, Count, Encoding, File, Fraction, Paths, Positive
+from support.cli.console import run_script
+from support.cli.settings import AUTO, Amount, Columns, Count, Encoding, File, Fraction, Paths, Positive
+from support.demo import arithmetic
 from support.machine import Machine
+from support.runs import fine_tuning, resume
 from tokenizer import Chat
 from train import Batch, Training, derive_rates, fit
 
@@ -103,28 +105,28 @@ def grpo_loss(model: GPT, replies: Batch, rewards: Tensor, args: Settings, refer
 
 
 def _word_problems() -> list[Chat]:
-    problems = _arithmetic.word_problems(2000, seed=102)
+    problems = arithmetic.word_problems(2000, seed=102)
     return [[{"role": "user", "content": p.question}, {"role": "assistant", "content": p.worked}] for p in problems]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args, last = _resume.parse(Settings, __doc__, argv, Settings.hidden)
+    args, last = resume.parse(Settings, __doc__, argv, Settings.hidden)
     machine = Machine(args.device, args.dtype)
-    reward = _post_training.load_reward(args.reward) if args.reward else same_last_number
-    model, tok, resumed = _fine_tuning.load_base(args, last)
-    _post_training.check_sampling(args, model.config)
-    chats = _fine_tuning.read_chats(args, machine, None)[0] if args.chats else _word_problems()
+    reward = post_training.load_reward(args.reward) if args.reward else same_last_number
+    model, tok, resumed = fine_tuning.load_base(args, last)
+    post_training.check_sampling(args, model.config)
+    chats = fine_tuning.read_chats(args, machine, None)[0] if args.chats else _word_problems()
     files = ["reward", "base"] if args.kl else ["reward"]  # what a resumed run reads again
-    sources = _post_training.sources(args, resumed, *files, chats=chats)
+    sources = post_training.sources(args, resumed, *files, chats=chats)
     args = args.fill(max_tokens=min(256, (args.context or model.config.context) // 2))
-    train, val, context = _post_training.split_tasks(chats, tok, args, model.config.context)
+    train, val, context = post_training.split_tasks(chats, tok, args, model.config.context)
     if not args.reward:
-        _post_training.check_answers([last_number(task.answer) is not None for task in train + val])
-    args = _post_training.sized(args, context, args.group, model.config, machine)
+        post_training.check_answers([last_number(task.answer) is not None for task in train + val])
+    args = post_training.sized(args, context, args.group, model.config, machine)
     args = derive(args, len(train), model.config.width, machine.world, tok.imported)
-    model, run = _fine_tuning.start(model, tok, args, machine, sources, resumed)
-    reference = _post_training.reference(args, machine) if args.kl else None
-    warn_if_equal = _post_training.equal_rewards_warning(min(4, args.steps) * (args.batch // machine.world))
+    model, run = fine_tuning.start(model, tok, args, machine, sources, resumed)
+    reference = post_training.reference(args, machine) if args.kl else None
+    warn_if_equal = post_training.equal_rewards_warning(min(4, args.steps) * (args.batch // machine.world))
 
     def attempt(tasks: list[_rollouts.Task], batch: Batch, temperature: float) -> tuple[Batch, Tensor]:
         """Sample the replies to a batch of prompts, and score them."""
@@ -140,11 +142,11 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     def also_validate() -> dict[str, float]:  # the reward of the greedy reply to each held-out prompt
         rows = _rollouts.prompt_rows(val, 1, args.max_tokens, args.seed)
-        return _post_training.validate(model, rows, lambda batch: {"reward": attempt(val, batch, 0)[1].mean()}, machine)
+        return post_training.validate(model, rows, lambda batch: {"reward": attempt(val, batch, 0)[1].mean()}, machine)
 
     rows = _rollouts.prompt_rows(train, args.group, args.max_tokens, args.seed)
-    fit(model, rows, _post_training.answer_rows(val, context), run, loss=loss, also_validate=also_validate)
-    _fine_tuning.say_what_next(run)
+    fit(model, rows, post_training.answer_rows(val, context), run, loss=loss, also_validate=also_validate)
+    fine_tuning.say_what_next(run)
 
 
 if __name__ == "__main__":

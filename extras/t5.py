@@ -29,10 +29,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import sample
-from extras import _commands, t5_model
+from extras import t5_model
+from extras.huggingface import hub
+from extras.shared import commands
 from sft import is_held_out
-from support import UserError, _flags, _hub, _kernels, chats, files
-from support._console import need, note, progress, run_script, show
+from support import UserError, _kernels, chats, files
+from support.cli import arguments
+from support.cli.console import need, note, progress, run_script, show
 from support.machine import Machine
 from tokenizer import Chat
 from train import lr_factor
@@ -86,8 +89,8 @@ class Pretrained:
     """A T5 and its tokenizer, from a hub name or a folder in the Hugging Face layout, placed on a mesh."""
 
     def __init__(self, name: str | Path, mesh: Mesh, decoder: bool = True, **changes: Any) -> None:
-        self.mesh, folder = mesh, _hub.folder(name)
-        weights = _hub.weights(folder)
+        self.mesh, folder = mesh, hub.folder(name)
+        weights = hub.weights(folder)
         self._files = {part: (folder / part).read_bytes() for part in _TOKENIZER_FILES if (folder / part).is_file()}
         try:
             self._about = json.loads((folder / "config.json").read_bytes())
@@ -269,7 +272,7 @@ def _finetune(args: Namespace, mesh: Mesh) -> None:
     if not train:
         raise UserError(f"no reply fits in {args.context} tokens: pass a larger --context")
     epoch = len(train) / args.batch
-    _flags.fill(args, steps=math.ceil(args.epochs * epoch if args.epochs else max(60, epoch, min(4 * epoch, 2000))))
+    arguments.fill(args, steps=math.ceil(args.epochs * epoch if args.epochs else max(60, epoch, min(4 * epoch, 2000))))
     mesh.once(lambda: args.out.mkdir(parents=True, exist_ok=True))
     note(f"{len(train):,} pairs, {len(val):,} held out: {args.steps:,} steps of {args.batch} on {mesh}")
     _fit(t5, train, args)
@@ -292,35 +295,35 @@ def _generate(args: Namespace, mesh: Mesh) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parsers = {"generate": _flags.Parser(__doc__), "finetune": _flags.Parser(__doc__)}
-    add = _commands.with_mesh_flags(parsers["generate"])
+    parsers = {"generate": arguments.Parser(__doc__), "finetune": arguments.Parser(__doc__)}
+    add = commands.with_mesh_flags(parsers["generate"])
     add("model", help="a T5's hub name or folder")
     add("--prompt", action="append", required=True, help="may be repeated, for a line of output each")
     add("--system", help="the system text, if the model was tuned with one")
-    add("--max-tokens", type=_flags.count, default=256, help="(256)")
-    add("--temperature", type=_flags.amount, default=0.0, help="0 always takes the likeliest token (0)")
-    add("--top-k", type=_flags.whole, default=0, help="draw from the K likeliest tokens only (0: all)")
-    add("--top-p", type=_flags.share, default=1.0, help="draw from the likeliest tokens that add up to P only (1)")
-    add("--seed", type=_flags.whole, help="repeats a draw (a new one each time)")
+    add("--max-tokens", type=arguments.count, default=256, help="(256)")
+    add("--temperature", type=arguments.amount, default=0.0, help="0 always takes the likeliest token (0)")
+    add("--top-k", type=arguments.whole, default=0, help="draw from the K likeliest tokens only (0: all)")
+    add("--top-p", type=arguments.share, default=1.0, help="draw from the likeliest tokens that add up to P only (1)")
+    add("--seed", type=arguments.whole, help="repeats a draw (a new one each time)")
 
-    add = _commands.with_mesh_flags(parsers["finetune"])
+    add = commands.with_mesh_flags(parsers["finetune"])
     add("model", help="a T5's hub name or folder")
     add("--chats", nargs="+", required=True, metavar="PATH", help="any files or URLs that sft.py reads")
     add("--columns", nargs=2, metavar=("QUESTION", "ANSWER"), help="the two columns or keys to learn from")
     add("--out", type=Path, required=True, metavar="DIR", help="a new folder, for the model")
-    add("--encoding", type=_flags.encoding, help="of the files that are not Unicode, such as cp1252")
+    add("--encoding", type=arguments.encoding, help="of the files that are not Unicode, such as cp1252")
     length = parsers["finetune"].add_mutually_exclusive_group().add_argument
-    length("--steps", type=_flags.count, help="updates to make")
-    length("--epochs", type=_flags.positive, help="passes over the data (4, within 60 to 2,000 steps; at least 1)")
-    add("--batch", type=_flags.count, default=16, help="pairs in a step, over all devices (16)")
-    add("--micro-batch", type=_flags.count, help="pairs at a time on a device: fewer need less memory")
-    add("--lr", type=_flags.positive, default=1e-3, help="AdamW's peak learning rate (0.001)")
-    add("--dropout", type=_flags.fraction, help="(the model's own)")
-    add("--context", type=_flags.count, default=512, help="the most tokens in a prompt, and in a reply (512)")
-    add("--val-frac", type=_flags.fraction, default=0.03, help="the share of the chats to hold out (0.03)")
-    add("--seed", type=_flags.whole, default=0, help="(0)")
+    length("--steps", type=arguments.count, help="updates to make")
+    length("--epochs", type=arguments.positive, help="passes over the data (4, within 60 to 2,000 steps; at least 1)")
+    add("--batch", type=arguments.count, default=16, help="pairs in a step, over all devices (16)")
+    add("--micro-batch", type=arguments.count, help="pairs at a time on a device: fewer need less memory")
+    add("--lr", type=arguments.positive, default=1e-3, help="AdamW's peak learning rate (0.001)")
+    add("--dropout", type=arguments.fraction, help="(the model's own)")
+    add("--context", type=arguments.count, default=512, help="the most tokens in a prompt, and in a reply (512)")
+    add("--val-frac", type=arguments.fraction, default=0.03, help="the share of the chats to hold out (0.03)")
+    add("--seed", type=arguments.whole, default=0, help="(0)")
 
-    command, args = _commands.parse(__doc__, parsers, argv)
+    command, args = commands.parse(__doc__, parsers, argv)
     {"generate": _generate, "finetune": _finetune}[command](args, Mesh(args.device, args.mesh))
 
 

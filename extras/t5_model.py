@@ -7,7 +7,7 @@ second attention, which fetches from the encoder's states. And a position is not
 adds a learned number to its scores, which depends on how far the key is from the query.
 
 Heads never talk to each other, nor do the hidden units of a feed-forward layer, so `shard` can deal them out to
-several devices. tests/test_t5.py holds the model to transformers' T5, and the sharded model to the whole one.
+several devices. tests/extras/test_t5.py holds the model to transformers' T5, and the sharded model to the whole one.
 
 Shapes: B rows, T positions that ask, S positions that are seen, C the width, H heads, D a head's size, V the ids.
 """

@@ -18,10 +18,11 @@ from typing import Any
 
 import torch
 
-from extras import _layout
+from extras.huggingface import weight_names
 from model import GPT, Config
-from support import UserError, _flags
-from support._console import need, note, run_script
+from support import UserError
+from support.cli import arguments
+from support.cli.console import need, note, run_script
 from tokenizer import Tokenizer
 
 _TYPES = {"float32": "F32", "float16": "F16", "q8_0": "Q8_0"}
@@ -35,7 +36,7 @@ _CUTTERS = {  # how an imported tokenizer cuts text before it merges, and llama.
 
 
 def _own_vocabulary(writer: Any, tok: Tokenizer) -> None:
-    proto, kinds = _layout.sentencepiece(tok), need("gguf").TokenType
+    proto, kinds = weight_names.sentencepiece(tok), need("gguf").TokenType
     pieces = {i: (p.piece, p.score, p.type) for i, p in enumerate(proto.pieces)}  # both number the types alike
     pieces |= {i: (name, 0.0, kinds.CONTROL.value) for name, i in tok.markers.items()}
     texts, scores, types = zip(*(pieces[i] for i in range(len(tok))), strict=True)
@@ -86,12 +87,12 @@ def _describe(writer: Any, model: GPT, tok: Tokenizer, chat: bool) -> None:
     (_imported_vocabulary if tok.imported else _own_vocabulary)(writer, tok)
     writer.add_bos_token_id(tok[start or "<|endoftext|>"])
     writer.add_add_bos_token(bool(start) and not chat)  # a chat's template writes the start itself
-    writer.add_eos_token_id(tok[_layout.end_of_reply(tok) if chat else "<|endoftext|>"])
-    writer.add_chat_template(_layout.chat_template(tok))
+    writer.add_eos_token_id(tok[weight_names.end_of_reply(tok) if chat else "<|endoftext|>"])
+    writer.add_chat_template(weight_names.chat_template(tok))
 
 
 def _architecture(cfg: Config) -> str:
-    family = _layout.family(cfg)
+    family = weight_names.family(cfg)
     if cfg.rope_scaling and family != "Llama":
         raise UserError(f"llama.cpp has Llama 3.1's RoPE scaling only for a Llama, and this model is a {family}")
     if family == "Qwen2" and cfg.heads * cfg.head_size != cfg.width:
@@ -111,8 +112,8 @@ def _add_weights(writer: Any, model: GPT, dtype: str) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, cfg.depth)
     if cfg.rope_scaling:
         writer.add_tensor("rope_freqs.weight", _rope_slowdowns(model).numpy())
-    for name, weight in _layout.weights(model).items():
-        if _layout.family(cfg) == "Llama" and re.search("[qk]_proj", name):
+    for name, weight in weight_names.weights(model).items():
+        if weight_names.family(cfg) == "Llama" and re.search("[qk]_proj", name):
             # We turn channel i with channel i + D/2. llama.cpp's Llama turns neighbours, so interleave the halves.
             weight = weight.reshape(-1, 2, cfg.head_size // 2, cfg.width).transpose(1, 2).reshape(weight.shape)
         kind = _TYPES[dtype] if weight.ndim == 2 else "F32"
@@ -129,14 +130,14 @@ def _add_weights(writer: Any, model: GPT, dtype: str) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = _flags.Parser(__doc__)
+    parser = arguments.Parser(__doc__)
     parser.add_argument("ckpt", metavar="CKPT")
     parser.add_argument("--out", required=True, type=Path, metavar="FILE")
     parser.add_argument("--dtype", type=str.lower, default="float32", choices=list(_TYPES), help="(float32)")
     parser.add_argument("--data", default="data", metavar="DIR", help="has the tokenizer, if the checkpoint does not")
     args = parser.parse_args(argv)
-    _layout.check_new(args.out)
-    model, tok, content = _layout.load_gpt(args.ckpt, args.data)
+    weight_names.check_new(args.out)
+    model, tok, content = weight_names.load_gpt(args.ckpt, args.data)
     writer = need("gguf").GGUFWriter(None, _architecture(model.config))
     writer.add_name("flatgpt")
     _describe(writer, model, tok, content.get("chat", False))

@@ -14,10 +14,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from extras import _layout
+from extras.huggingface import weight_names
 from model import GPT
-from support import UserError, _flags
-from support._console import need, note, run_script
+from support import UserError
+from support.cli import arguments
+from support.cli.console import need, note, run_script
 from tokenizer import Tokenizer
 
 _CARD = """---
@@ -45,7 +46,7 @@ def _tokenizer(tok: Tokenizer, chat: bool) -> Any:
     lib = need("tokenizers")
     if tok.imported:
         return lib.Tokenizer.from_str(tok.spec["huggingface"])
-    proto = _layout.sentencepiece(tok)
+    proto = weight_names.sentencepiece(tok)
     # With real spaces in the pieces, a U+2581 in the text matches none, and is spelled in bytes as it is here.
     pieces = [(p.piece.replace("\u2581", " "), p.score, p.type == p.NORMAL) for p in proto.pieces]
     # sentencepiece joins the two neighbours that make the best piece; here every such pair must be listed.
@@ -69,16 +70,16 @@ def _tokenizer(tok: Tokenizer, chat: bool) -> Any:
 
 
 def _write(folder: Path, model: GPT, tok: Tokenizer, chat: bool) -> None:
-    cfg, family = model.config, _layout.family(model.config)
+    cfg, family = model.config, weight_names.family(model.config)
     start = tok.decode([tok["<|endoftext|>"]])
-    end = _layout.end_of_reply(tok) if chat else start
+    end = weight_names.end_of_reply(tok) if chat else start
     ids = {"bos_token_id": tok[start], "eos_token_id": tok[end], "pad_token_id": tok[start]}
     config: dict[str, Any] = {"architectures": [f"{family}ForCausalLM"], "model_type": family.lower()}
     if cfg.rope_scaling:
-        config["rope_scaling"] = dict(zip(_layout.ROPE_SCALING, cfg.rope_scaling, strict=True), rope_type="llama3")
+        config["rope_scaling"] = dict(zip(weight_names.ROPE_SCALING, cfg.rope_scaling, strict=True), rope_type="llama3")
     settings = {
         "config": config
-        | {name: getattr(cfg, ours) for ours, name in _layout.SIZES.items()}
+        | {name: getattr(cfg, ours) for ours, name in weight_names.SIZES.items()}
         | {"rope_theta": cfg.rope_base, "hidden_act": "silu", "torch_dtype": "float32"}
         | (ids | {"pad_token_id": None}),  # a pad's row never learns
         # As in sample.py, any special token ends a text.
@@ -91,13 +92,13 @@ def _write(folder: Path, model: GPT, tok: Tokenizer, chat: bool) -> None:
             "model_max_length": cfg.context,
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
-            "chat_template": _layout.chat_template(tok),
+            "chat_template": weight_names.chat_template(tok),
         },
     }
     for name, content in settings.items():
         (folder / f"{name}.json").write_text(json.dumps(content, indent=2), encoding="utf-8")
     (folder / "tokenizer.json").write_text(_tokenizer(tok, chat).to_str(), encoding="utf-8")
-    weights = {name: weight.clone() for name, weight in _layout.weights(model).items()}
+    weights = {name: weight.clone() for name, weight in weight_names.weights(model).items()}
     (folder / "model.safetensors").write_bytes(need("safetensors.torch").save(weights, {"format": "pt"}))
     card = _CARD.format(
         kind="chat" if chat else "base",
@@ -111,14 +112,14 @@ def _write(folder: Path, model: GPT, tok: Tokenizer, chat: bool) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = _flags.Parser(__doc__)
+    parser = arguments.Parser(__doc__)
     parser.add_argument("ckpt", metavar="CKPT")
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--data", default="data", metavar="DIR", help="has the tokenizer, if the checkpoint does not")
     args = parser.parse_args(argv)
-    _layout.check_new(args.out)
-    model, tok, content = _layout.load_gpt(args.ckpt, args.data)
-    if _layout.family(model.config) == "Llama" and model.config.width % model.config.heads:
+    weight_names.check_new(args.out)
+    model, tok, content = weight_names.load_gpt(args.ckpt, args.data)
+    if weight_names.family(model.config) == "Llama" and model.config.width % model.config.heads:
         raise UserError("transformers' Llama needs heads that divide the width, and this model's do not")
     args.out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".flatgpt-", dir=args.out.parent) as partial:  # all of it, or none

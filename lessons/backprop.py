@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from support import _flags, _for_lessons
-from support._console import run_script, show
+from lessons import _inputs
+from support.cli import arguments
+from support.cli.console import run_script, show
 
 T, D = 10, 16  # positions, and the size of the head
 
@@ -72,9 +73,9 @@ def forward(weights: Sequence[Any], ids: np.ndarray, tensor: Callable[..., Any])
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = _flags.Parser(__doc__)
+    parser = arguments.Parser(__doc__)
     parser.add_argument("--text", nargs="+", metavar="PATH", help="files, folders or URLs (Python's library)")
-    text = " ".join("".join(_for_lessons.excerpt(parser.parse_args(argv).text, most=20_000)).split()).ljust(T)
+    text = " ".join("".join(_inputs.excerpt(parser.parse_args(argv).text, most=20_000)).split()).ljust(T)
     alphabet, ids = np.unique(list(text.encode()), return_inverse=True)
     rng, V = np.random.default_rng(0), len(alphabet)
     weights = [rng.normal(0, 0.1, (V + T, size)) for size in (D, D, V)]  # these make the queries, keys and values

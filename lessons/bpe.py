@@ -13,8 +13,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
-from support import _flags, _for_lessons
-from support._console import run_script, show
+from lessons import _inputs
+from support.cli import arguments
+from support.cli.console import run_script, show
 from tokenizer import Tokenizer
 
 Pair = tuple[str, str]
@@ -67,13 +68,13 @@ def encode(text: str, merges: Iterable[Pair]) -> list[str]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = _flags.Parser(__doc__)
+    parser = arguments.Parser(__doc__)
     parser.add_argument("--text", nargs="+", metavar="PATH", help="files, folders or URLs (Python's library)")
-    parser.add_argument("--merges", type=_flags.count, default=100, metavar="N", help="how many to learn (100)")
+    parser.add_argument("--merges", type=arguments.count, default=100, metavar="N", help="how many to learn (100)")
     parser.add_argument("--show", default=" return the string", metavar="WORDS", help="a text to encode with them")
     args = parser.parse_args(argv)
     # The library's trainer gets 1,000 characters at a time, and drops a newline at their end. Give both the same.
-    texts = [text[:1000].rstrip() for text in _for_lessons.excerpt(args.text, most=150_000)]
+    texts = [text[:1000].rstrip() for text in _inputs.excerpt(args.text, most=150_000)]
 
     learned = list(learn(texts, args.merges))
     merges = [pair for pair, _ in learned]

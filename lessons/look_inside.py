@@ -20,9 +20,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import sample
+from lessons import _inputs
 from model import GPT
-from support import UserError, _flags, _for_lessons, _terminal, checkpoint
-from support._console import run_script, show
+from support import UserError
+from support.cli import arguments, terminal
+from support.cli.console import run_script, show
+from support.runs import checkpoint
 from tokenizer import Chat, Tokenizer
 
 
@@ -61,11 +64,11 @@ def conversation(model: GPT, tok: Tokenizer, messages: Sequence[str]) -> tuple[l
 
 @torch.no_grad()
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = _flags.Parser(__doc__)
+    parser = arguments.Parser(__doc__)
     parser.add_argument("texts", nargs="*", default=["My name is Tove.", "What is my name?"], metavar="TEXT")
     parser.add_argument("--ckpt", metavar="FILE", help="the checkpoint (that of runs/chat, or else of runs/base)")
     args = parser.parse_args(argv)
-    model, tok, saved = checkpoint.load(args.ckpt or _terminal.default_checkpoint())
+    model, tok, saved = checkpoint.load(args.ckpt or terminal.default_checkpoint())
     text = sample.text_prompt(tok, " ".join(args.texts))
     tokens, written = conversation(model, tok, args.texts) if saved.get("chat") else (text, [1] * len(text))
     if model.eval().config.kind != "gpt" or not 1 < len(tokens) <= model.config.context:
@@ -91,7 +94,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for title, (block, head) in panels.items() if repeats.any() else []:
         cost = surprise(without_head(model, block, head), ids)[repeats].sum()
         show(f"{title} gives the originals {looks[block, head]:4.0%} of its attention. Without it: {cost:5.1f} bits")
-    _for_lessons.draw_attention({title: maps[i].numpy() for title, i in panels.items()}, names, Path("runs/inside.png"))
+    _inputs.draw_attention({title: maps[i].numpy() for title, i in panels.items()}, names, Path("runs/inside.png"))
 
 
 if __name__ == "__main__":

@@ -18,8 +18,9 @@ from pathlib import Path
 
 import numpy as np
 
-from support import _flags, _for_lessons
-from support._console import note, run_script, show
+from lessons import _inputs
+from support.cli import arguments
+from support.cli.console import note, run_script, show
 
 DISCOUNT = 0.75
 MOST_TOKENS = 5_000_000  # Python's dictionaries would need gigabytes for more
@@ -67,11 +68,11 @@ def sampled(targets: int, run: dict[str, int]) -> np.ndarray:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = _flags.Parser(__doc__)
+    parser = arguments.Parser(__doc__)
     parser.add_argument("--run", type=Path, default="runs/base", metavar="DIR", help="a run of train.py (runs/base)")
     parser.add_argument("--data", type=Path, default="data", metavar="DIR", help="the folder of its tokens (data)")
     args = parser.parse_args(argv)
-    text, run, scores = _for_lessons.finished_run(args.run, args.data)
+    text, run, scores = _inputs.finished_run(args.run, args.data)
     tok, known, new = text.tokenizer, text.train[:MOST_TOKENS].tolist(), text.val.tolist()
     note(f"counting {len(known):,} of the {len(text.train):,} training tokens")
     sizes = np.array([len(tok.token_bytes[token]) for token in new[1:]])  # in bytes

@@ -18,10 +18,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import train
+from lessons import _inputs
+from lessons._inputs import Result  # a run's width, parameters, tokens, flops and bpb (bits per byte)
 from model import GPT, Config
-from support import _flags, _for_lessons
-from support._console import need, run_script, show
-from support._for_lessons import Result  # a run's width, parameters, tokens, flops and bpb (bits per byte)
+from support.cli import arguments
+from support.cli.console import need, run_script, show
 
 WIDTHS, STEPS = (16, 32, 48), (128, 256, 512, 1024, 2048)  # each width is trained anew for each number of steps
 HELD_BACK = (64, 2048)  # a width and its steps
@@ -60,17 +61,17 @@ def overtakes(small: Sequence[Result], large: Sequence[Result]) -> float | None:
 
 def trained(width: int, steps: int, folder: Path) -> Result:
     flags = [*FLAGS.split(), f"--width={width}", f"--steps={steps}", f"--data={DATA}"]
-    run = _for_lessons.run_once(train.main, flags, out=folder / f"width-{width}-steps-{steps}")
+    run = _inputs.run_once(train.main, flags, out=folder / f"width-{width}-steps-{steps}")
     show(f"{width:5}{run.parameters:12,}{run.tokens:12,}{run.flops:10.1e}{run.bpb:15.3f}")
     return run
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = _flags.Parser(__doc__)
+    parser = arguments.Parser(__doc__)
     parser.add_argument("--text", nargs="+", metavar="PATH", help="files or URLs (as last time, or Python's library)")
     args = train.Settings(text=parser.parse_args(argv).text, vocab=VOCAB, data=str(DATA), out=str(OUT))
     need("matplotlib")
-    text = _for_lessons.prepare(args, wanted=STEP_TOKENS * max(STEPS))
+    text = _inputs.prepare(args, wanted=STEP_TOKENS * max(STEPS))
     folder = OUT / text.about["id"][:8]  # each text has its own runs
 
     show(f"width{'parameters':>12}{'tokens':>12}{'FLOPs':>10}{'bits per byte':>15}")
@@ -87,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     show(f"For a model of width {width}, the law predicts {predicted:.3f} bits per byte. Now to train it:")
     run = trained(width, steps, folder)
     show(f"The prediction was off by {predicted / run.bpb - 1:+.1%}.")
-    _for_lessons.draw_scaling(curves, run, law.loss, OUT / "scaling.png")
+    _inputs.draw_scaling(curves, run, law.loss, OUT / "scaling.png")
 
 
 if __name__ == "__main__":

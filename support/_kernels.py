@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 import model as gpt
 import muon
-from support._console import note
 from support._optimizers import AdamW
+from support.cli.console import note
 
 
 def choose(model: nn.Module, optimizer: torch.optim.Optimizer | None = None, plain: bool = False) -> None:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from model import GPT
-from support._sampled_softmax import with_shortlist
 from support.machine import Machine
+from support.shortcuts.sampled_softmax import with_shortlist
 
 __all__ = ["train_step", "with_shortlist"]
 

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from model import GPT
-from support import UserError, _int8, _kernels, _memory, _terminal, checkpoint
-from support.machine import Machine
+from support import UserError, _kernels
+from support.cli import terminal
+from support.machine import Machine, int8, memory
+from support.runs import checkpoint
 from tokenizer import Tokenizer
 
 
@@ -35,18 +37,18 @@ def load(path: str | Path, device: str | None = "cpu") -> tuple[GPT, Tokenizer]:
 def start(args: Any) -> tuple[GPT, Tokenizer, str, Any]:
     """The model on its device, its tokenizer, how a paragraph ends in its corpus, and sample.Settings filled in."""
     machine = Machine(args.device, "float32" if args.dtype == "auto" else args.dtype)
-    model, tok, saved = checkpoint.load(args.ckpt or _terminal.default_checkpoint(), args.data)
+    model, tok, saved = checkpoint.load(args.ckpt or terminal.default_checkpoint(), args.data)
     args = args.fill(chat=saved.get("chat", False)).unless_given(max_tokens=max(args.max_tokens, args.min_tokens))
     if args.stdin:
-        text = _terminal.whole_input()
+        text = terminal.whole_input()
         parts = [args.prompt, text.rstrip("\n") if args.chat else text]
         args = dataclasses.replace(args, prompt="\n\n".join(part for part in parts if part))
     _check(args)
-    _memory.check_sampling(model.config, args.samples, len(tok.encode(args.prompt or "")), machine)
+    memory.check_sampling(model.config, args.samples, len(tok.encode(args.prompt or "")), machine)
     _kernels.choose(model, plain=args.plain)
     machine.for_sampling(model)
     if args.int8:
-        _int8.quantize(model)
+        int8.quantize(model)
     return model, tok, saved.get("corpus", {}).get("opening", ""), args
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from model import GPT
-from support._console import progress
+from support.cli.console import progress
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from test_model import reference
 import sample
 from model import attend_fused
 from sample import Sampling, generate, penalize, probabilities
-from support import checkpoint
+from support.runs import checkpoint
 
 CHANCES = torch.tensor([[0.15, 0.5, 0.05, 0.3]])
 

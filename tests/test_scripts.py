@@ -14,7 +14,7 @@ import model
 import sample
 import sft
 import train
-from support._console import run_script, show
+from support.cli.console import run_script, show
 
 
 def test_the_three_scripts_end_to_end():

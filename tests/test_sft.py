@@ -12,8 +12,9 @@ from test_run import interrupted, names
 import sample
 import sft
 from model import Config
-from support import UserError, checkpoint
-from support._best import Best, Score
+from support import UserError
+from support.runs import checkpoint
+from support.runs.best import Best, Score
 
 
 def examples(tok, chats):

@@ -13,9 +13,11 @@ import model as gpt
 import muon
 import train
 from muon import Muon
-from support import _kernels, _minutes, _pretraining, _sampled_softmax, checkpoint, corpus
-from support._run import Run
+from support import _kernels, corpus
 from support.machine import Machine
+from support.runs import checkpoint, pretraining, stopwatch
+from support.runs.run import Run
+from support.shortcuts import sampled_softmax
 from train import Settings, batch_at, lr_factor, text_rows
 
 
@@ -249,7 +251,7 @@ def test_the_shortlist_holds_every_target_and_its_sum_is_right_on_average(draw):
     y = torch.randint(300, (4, 50), generator=torch.Generator().manual_seed(0)) * 10
     odds, sums = torch.rand(5000, generator=torch.Generator().manual_seed(0)) ** 4, []
     text = np.random.default_rng(0).choice(5000, 20_000, p=odds.double().sqrt() / odds.double().sqrt().sum())
-    shortlist = _sampled_softmax.sampler(Settings(batch=4, context=50, softmax_draw=draw), text, 5000)
+    shortlist = sampled_softmax.sampler(Settings(batch=4, context=50, softmax_draw=draw), text, 5000)
     for seed in range(100):
         batch = shortlist({"y": y}, rng=np.random.default_rng(seed))
         assert len(batch["shortlist"].unique()) == 1024 and torch.equal(batch["shortlist"][batch["y"]], y)
@@ -260,7 +262,7 @@ def test_the_shortlist_holds_every_target_and_its_sum_is_right_on_average(draw):
 @pytest.mark.parametrize("vocab", [2560, 9000])
 def test_a_batch_with_unusually_many_targets_keeps_them_all(vocab):
     y = torch.arange(2048).view(16, 128)
-    shortlist = _sampled_softmax.sampler(Settings(batch=16, context=128), np.arange(vocab), vocab)
+    shortlist = sampled_softmax.sampler(Settings(batch=16, context=128), np.arange(vocab), vocab)
     batch = shortlist({"y": y}, rng=np.random.default_rng(0))
     assert torch.equal(batch.get("shortlist", torch.arange(vocab))[batch["y"]], y)
 
@@ -280,7 +282,7 @@ def test_the_loss_on_a_shortlist_is_cross_entropy_over_it():
 
 def planned(text_tokens, *flags):
     args = train.derive(Settings.parse("", list(map(str, flags))), text_tokens)
-    return args, _pretraining._config(args, 32_768)
+    return args, pretraining._config(args, 32_768)
 
 
 def test_the_figures_beside_the_rules_are_the_default_runs():
@@ -309,7 +311,7 @@ def test_minutes_fixes_the_size_and_the_steps(minutes, depth, early, capsys):
 
     args = Settings.parse("", ["--minutes", str(minutes)])
     text = corpus.Corpus(range(512), range(10**8 // 2), range(1000), {})
-    args = _minutes.plan(args, text, Machine("cpu"), time.monotonic() + 60 * minutes, train.derive, speed)
+    args = stopwatch.plan(args, text, Machine("cpu"), time.monotonic() + 60 * minutes, train.derive, speed)
     seconds = args.steps * args.batch * args.context / speed(args)
     assert args.depth == depth and ("end early" in capsys.readouterr().err) == early
     assert early or seconds == pytest.approx(60 * minutes, rel=0.1)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from model import GPT, Config
-from support import checkpoint
+from support.runs import checkpoint
 
 
 class Wrong(Exception):

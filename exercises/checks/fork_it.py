@@ -19,7 +19,8 @@ import sample
 import train
 from exercises.checks import Wrong, close, compare, expect, random_model, shaped
 from model import Config
-from support import UserError, _log, checkpoint
+from support import UserError
+from support.runs import checkpoint, log_file
 from tokenizer import Chat, Tokenizer
 
 
@@ -65,7 +66,7 @@ def experts() -> str:
         )
     with scratch() as folder:
         final = pretrain(folder, "experts", "--experts=4")
-        lines, (model, tok) = _log.read(final.with_name("log.jsonl")), sample.load(final)
+        lines, (model, tok) = log_file.read(final.with_name("log.jsonl")), sample.load(final)
     expect(getattr(model.config, "experts", 0) == 4, "--experts does not reach the model's Config.")
     scores = [line["val"] for line in lines if "val" in line]
     expect(scores[-1] < 0.6 * scores[0], f"It hardly learns: the loss goes from {scores[0]:.2f} to {scores[-1]:.2f}.")

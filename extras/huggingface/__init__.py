@@ -1,0 +1,1 @@
+"""The files and the names of published models."""

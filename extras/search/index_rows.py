@@ -1,0 +1,178 @@
+"""What an index is made of: the rows of a table, the lines of a text, or the passages of documents."""
+
+from __future__ import annotations
+
+import re
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from extras.search import passages
+from support import UserError, files
+from support.cli.console import note
+from support.corpus import sources
+from support.files import converting, tables
+from support.files.skip_report import Account
+
+_FIELD = re.compile(r"\{([^{}]+)\}")
+_PAIRS = [
+    ("question", "answer"),
+    ("questions", "answers"),
+    ("q", "a"),
+    ("prompt", "response"),
+    ("prompt", "completion"),
+]
+_USUAL = ["{text}", *(f"{{{question}}} {{{answer}}}" for question, answer in _PAIRS)]  # templates, if none is given
+_ADVICE = "name the ones to embed with --columns or --template"
+_MARKUP = (".html", ".htm", ".xml", ".rtf", ".ipynb")
+
+
+class Row(NamedTuple):
+    number: int
+    fields: dict[str, Any]
+    text: str  # what is embedded
+    place: str  # as in "faq.csv, line 3"
+
+    def quote(self) -> str:
+        """What to show a reader: the answer of a question and answer, a passage as it stands, or else every field."""
+        cells = {name: text for name, value in self.fields.items() if (text := cell(value))}
+        answers = [cells[answer] for question, answer in _PAIRS if question in cells and answer in cells]
+        if answers or cells.keys() - {"file", "line"} == {"text"}:
+            return answers[0] if answers else cells["text"]
+        return "\n".join(f"{name}: {text}" for name, text in cells.items())
+
+    def question(self) -> str:
+        """The question that this row answers, if it has one."""
+        return next((cell(self.fields[q]) for q, a in _PAIRS if q in self.fields and a in self.fields), "")
+
+
+def read(name: str, args: Namespace) -> list[Row]:
+    """The rows to index. A lone text has a row a line, unless --passage-length asks for passages."""
+    is_folder, found = files.local(name, Path(args.data)).is_dir(), sources.find([name], Path(args.data))
+    rows: list[Row] = []
+    for path, _ in found.sources:
+        kind = files.suffix(path)
+        try:
+            if kind in tables.SUFFIXES or (not is_folder and (args.columns or args.template)):
+                some = _table(path, _templates(args) or _USUAL, args.encoding)
+            elif is_folder or args.passage_length or kind in converting.LIBRARIES:
+                some = _document(path, args.passage_length or passages.LENGTH, args.encoding, found.account)
+            else:
+                note(f"each line of {name} is a row. To cut it into passages, pass --passage-length {passages.LENGTH}")
+                some = _lines(path, args.encoding)
+            rows += _in_folder(_not_empty(some), path, len(rows)) if is_folder else _not_empty(some)
+        except (tables.NoSuchColumns, converting.NoText) as error:
+            if not is_folder:
+                raise
+            why = "without text" if isinstance(error, converting.NoText) else "without the columns"
+            found.account.skip(path, why, lost=True, detail=str(error))
+    found.settle()
+    found.account.tell_read(source.path for source in found.sources)
+    if not rows:
+        raise UserError(f"{name} has no row with any text to embed")
+    return rows
+
+
+def queries(name: str, args: Namespace) -> list[str]:
+    """A text's lines, or a table's rows."""
+    if files.local(name, Path(args.data)).is_dir():
+        raise UserError(f"{name} is a folder: name one file")
+    path, templates = files.find([name], Path(args.data))[0].path, _templates(args)
+    if templates or files.suffix(path) in tables.SUFFIXES:
+        rows = _not_empty(_table(path, templates or ["{text}", "{question}"], args.encoding))
+    else:
+        rows = _not_empty(_lines(path, args.encoding))
+    if not rows:
+        raise UserError(f"{name} has no row with any text to embed")
+    return [row.text for row in rows]
+
+
+def _not_empty(found: Iterator[Row]) -> list[Row]:
+    rows = list(found)
+    if empty := [row.place for row in rows if not row.text]:
+        note(f"skipped {len(empty):,} empty rows (the first is {empty[0]})")
+    return [row for row in rows if row.text]
+
+
+def _in_folder(rows: list[Row], path: Path, start: int) -> Iterator[Row]:
+    """A folder's rows are numbered through all its files, so each has its file among its fields."""
+    for number, row in enumerate(rows, start):
+        fields = dict(row.fields)
+        if fields.get("file", str(path)) != str(path):  # a table may have a "file" of its own
+            fields["_file"] = fields.pop("file")
+        yield row._replace(number=number, fields={"file": str(path)} | fields)
+
+
+def _document(path: Path, length: int, encoding: str | None, account: Account) -> Iterator[Row]:
+    kind = files.suffix(path)
+    if kind in converting.LIBRARIES:  # its reader sees no line numbers
+        for number, (_, text) in enumerate(passages.split(files.clean(converting.text(path, kind)), length)):
+            yield Row(number, {"file": str(path), "text": text}, text, f"{path}, passage {number + 1}")
+        return
+    if kind in _MARKUP:
+        account.count("files that are read with their markup (export them as text to leave it out)", path)
+    with files.open_text(path, encoding) as file:
+        for number, (line, text) in enumerate(passages.split(file.read(), length)):
+            yield Row(number, {"file": str(path), "line": line, "text": text}, text, f"{path}, line {line}")
+
+
+def _lines(path: Path, encoding: str | None) -> Iterator[Row]:
+    with files.open_text(path, encoding) as file:
+        for number, line in enumerate(file):
+            yield Row(number, {"text": line.strip()}, cell(line), f"{path}, line {number + 1}")
+
+
+def _table(path: Path, templates: list[str], encoding: str | None) -> Iterator[Row]:
+    """A table's rows, made into text by the first of the templates whose columns it has."""
+    choices = [{tables.key(name) for name in _FIELD.findall(template)} for template in templates]
+    wanted = " or ".join(", ".join(map(repr, sorted(names))) for names in choices[:2])
+    wanted = "the column" + "s" * (len(choices[-1]) > 1) + " " + wanted
+    rows = []
+    try:
+        for place, row in tables.rows(
+            path, lambda keys: any(names <= set(keys) for names in choices), wanted, encoding
+        ):
+            if not isinstance(row, (dict, str)):
+                raise tables.NoSuchColumns(f"{place}: a row must be an object or a text, not {str(row)[:40]!r}")
+            rows.append((place, {"text": row} if isinstance(row, str) else row))
+    except tables.NoSuchColumns as error:
+        raise tables.NoSuchColumns(f"{error}: {_ADVICE}") from None
+    for template, names in zip(templates, choices, strict=True):
+        inner = [(place, fields) for place, row in rows for fields in _unnest(row, names) or [row]]
+        seen = dict.fromkeys(name for _, fields in inner for name in fields)
+        if not seen or names <= seen.keys():
+            return (Row(i, fields, _filled(template, fields), place) for i, (place, fields) in enumerate(inner))
+    missing = min(choices[0] - seen.keys(), default="text")
+    raise tables.NoSuchColumns(f"{path} has the columns {', '.join(seen)[:200]}, and no {missing!r}: {_ADVICE}")
+
+
+def _templates(args: Namespace) -> list[str]:
+    """The template that the flags give, if they give one."""
+    if not (args.columns or args.template):
+        return []
+    columns = [column for given in args.columns or [] for column in given.split(",") if column.strip()]
+    template = args.template or " ".join(f"{{{column}}}" for column in columns)
+    if not _FIELD.search(template):
+        raise UserError('name a column to embed, as in --columns name or --template "{name}: {description}"')
+    return [template]
+
+
+def _filled(template: str, fields: dict[str, Any]) -> str:
+    """A row's text, which is empty if all its cells are."""
+    cells = {name: cell(fields.get(tables.key(name))) for name in _FIELD.findall(template)}
+    return _FIELD.sub(lambda found: cells[found[1]], template).strip() if any(cells.values()) else ""
+
+
+def _unnest(row: dict[str, Any], names: set[str]) -> list[dict[str, Any]]:
+    """The rows with a wanted column inside a wrapper such as {"data": [...]}, however deep."""
+    if names & row.keys():
+        return [row]
+    inner = [item for value in row.values() if isinstance(value, list) for item in value if isinstance(item, dict)]
+    return [found for item in inner for found in _unnest(tables.lower(item), names)]
+
+
+def cell(value: Any) -> str:
+    if isinstance(value, (list, dict)):
+        return ", ".join(filter(None, map(cell, value.values() if isinstance(value, dict) else value)))
+    return "" if value is None or value != value else files.clean(str(value)).strip()  # pandas writes empty as NaN

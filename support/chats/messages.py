@@ -1,0 +1,206 @@
+"""Turns, however they are written, to {"role", "content"}, with "weight": 0 on a reply that is only context."""
+
+from __future__ import annotations
+
+import ast
+import json
+import re
+from typing import Any
+
+from support import UserError, files
+from support.chats.row_report import Account, Unusable, is_empty, take
+from support.files import tables
+
+Turn = dict[str, Any]
+
+ROLES = {
+    "system": ("system", "developer"),
+    "user": ("user", "human", "prompter"),
+    "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", "ai", "function_call"),
+    "tool": ("tool", "function", "observation", "ipython", "function_response", "tool_response"),
+}
+_ROLE_OF = {name: role for role, names in ROLES.items() for name in names}
+_CONTENT = ("content", "value", "text", "parts")
+_MEDIA = ("image", "images", "image_url", "image_path", "video", "videos", "audio", "audios")
+
+# The types of content parts. A list with none of them is data, such as the entities that a reply names.
+TEXT_PARTS = ("text", "input_text", "output_text")
+REASONING_PARTS = ("thinking", "reasoning")
+_OTHER_PARTS = (*_MEDIA, "input_image", "input_audio", "file", "input_file", "document", "tool_use", "tool_result")
+
+# What says that a reply is not to be learned. A `label` of 0 is not here, because it is as often a category.
+_OFF, _ON = ("false", "0", "0.0"), ("true", "1", "1.0")
+_MARKS = {  # key: (the values that mean "do not learn", those that mean "learn")
+    **dict.fromkeys(("weight", "loss_weight", "loss_scale", "loss", "loss_mask"), (_OFF, _ON)),
+    **dict.fromkeys(("train", "training", "trainable", "kto_tag"), (_OFF, _ON)),
+    "label": (("false",), ("true",)),
+    "masked": (_ON, _OFF),
+}
+
+# Beyond a list's Python form, numpy writes array([...], dtype=...) and leaves out the commas between items.
+_NUMPY = re.compile(
+    r"""(?P<string>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|array\(|,\s+dtype=[^)]*\)|(?P<gap>(?<=[})\]])\s+(?=[{\[a]))"""
+)
+
+
+def turn(value: dict[Any, Any], account: Account) -> Turn:
+    with account.fields(value, "turn.") as fields:
+        name = take(fields, "role", "from")
+        if (role := _ROLE_OF.get(tables.key(name))) is None:
+            raise UserError(
+                f"a turn has the role {name!r}: use system, user, assistant or tool. "
+                "In a chat between people, such as a Telegram export, rename one to user and the other to assistant"
+            )
+        refuse_media(fields)
+        key = next((key for key in _CONTENT if fields.get(key) is not None), "content")
+        content, learned = fields.pop(key, None), not is_marked_bad(fields)
+        spans = take(fields, "train_detail")  # a reply is learned whole or not at all, so one bad span rules it out
+        pieces = [piece for some in (content, spans) if isinstance(some, list) for piece in some]
+        if any(isinstance(piece, dict) and is_marked_bad(tables.lower(piece)) for piece in pieces):
+            learned = False
+        if isinstance(content, list) and (key == "parts" or all(_keys(part) == {"text"} for part in content)):
+            said = _parts(content, account)  # Gemini's and Bedrock's have no type
+        else:
+            said = reply(content, account) if role == "assistant" else text(content, account)
+        calls = parsed(take(fields, "tool_calls", "function_call")) or []
+        lines = [said, *(_tool_call(call, account) for call in (calls if isinstance(calls, list) else [calls]))]
+    found = {"role": role, "content": "\n".join(line for line in lines if line)}
+    return found if learned else as_context(found)
+
+
+def transcript(value: Any) -> list[Turn]:
+    """Anthropic's HH data has each conversation in one string: "\\n\\nHuman: hi\\n\\nAssistant: Hello!"."""
+    whole = _written(value) if isinstance(value, str) else ""
+    if not (whole.lstrip().startswith("Human:") and "\n\nAssistant:" in whole):
+        return []
+    _, *parts = re.split(r"(?:\A\s*|\n\n)(Human|Assistant): ?", whole)
+    roles = ["user" if name == "Human" else "assistant" for name in parts[::2]]
+    return [{"role": role, "content": said} for role, said in zip(roles, parts[1::2], strict=True)]
+
+
+def checked(chat: list[Turn], account: Account) -> list[Turn]:
+    """The chat without its empty replies and system turns, if it has something to learn."""
+    kept = [turn for turn in chat if turn["content"].strip() or turn["role"] in ("user", "tool")]
+    replies = [i for i, turn in enumerate(kept) if is_learned(turn)]
+    if not replies:
+        raise Unusable("no reply that is to be learned" if any("weight" in turn for turn in kept) else "no reply")
+    if any(turn["role"] == "user" and not turn["content"].strip() for turn in kept[: replies[-1]]):
+        raise Unusable("no question")
+    if sum(map(is_learned, chat)) > len(replies):
+        account.remark("a chat with an empty reply, which is left out of it")
+    return kept
+
+
+def as_context(turn: Turn) -> Turn:
+    return turn | {"weight": 0} if turn["role"] == "assistant" else turn
+
+
+def is_learned(turn: Turn) -> bool:
+    return turn["role"] == "assistant" and turn.get("weight") != 0
+
+
+def is_turn(value: Any) -> bool:
+    """Data may have a `role` too, such as a person's. A turn has content beside it, or nothing else."""
+    keys, speaker = _keys(value), {"role", "from"}
+    if keys and keys <= speaker:
+        return all(tables.key(name) in _ROLE_OF for name in value.values())
+    return bool(keys & speaker and keys & {*_CONTENT, "tool_calls", "function_call"})
+
+
+def is_marked_bad(fields: dict[str, Any]) -> bool:
+    """Pops the marks that it understands. Another value, such as a weight of 0.5, is left to count as ignored."""
+    bad = False
+    for name in _MARKS.keys() & fields.keys():
+        (off, on), value = _MARKS[name], tables.key(fields[name])
+        if value in off or value in on:
+            del fields[name]
+            bad = bad or value in off
+    return bad
+
+
+def refuse_media(fields: dict[str, Any]) -> None:
+    if any(not is_empty(parsed(fields[name])) for name in fields.keys() & _MEDIA):
+        raise Unusable("an image, a video or a sound, which the model cannot be shown")
+
+
+def text(value: Any, account: Account) -> str:
+    """What the model is shown. A list of strings, such as passages or choices, has one on each line."""
+    if isinstance(value, list) and (_has_parts(value) or all(isinstance(item, str) for item in value)):
+        return _parts(value, account)
+    return _written(value)
+
+
+def reply(value: Any, account: Account) -> str:
+    """What the model is to say."""
+    if isinstance(value, list) and _has_parts(value):
+        return _parts(value, account)
+    if isinstance(value, (list, dict)):
+        account.remark("a reply that is a list or an object, and is learned as JSON")
+    return _written(value)
+
+
+def parsed(value: Any) -> Any:
+    """The list or object that a cell spells in JSON, or as pandas and datasets write one. Other values stay."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    try:
+        return json.loads(value, strict=False)
+    except (ValueError, RecursionError):
+        python = _NUMPY.sub(lambda found: found["string"] or ("," if found["gap"] else ""), value.strip())
+    try:
+        return ast.literal_eval(python)
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return value
+
+
+def _has_parts(items: list[Any]) -> bool:
+    types = (tables.lower(item).get("type") for item in items if isinstance(item, dict))
+    return any(kind in (*TEXT_PARTS, *REASONING_PARTS, *_OTHER_PARTS) for kind in types)
+
+
+def _parts(parts: list[Any], account: Account) -> str:
+    texts = []
+    for part in parts:
+        if not isinstance(part, dict):
+            texts.append(_written(part))
+            continue
+        with account.fields(part, "part.") as fields:
+            is_marked_bad(fields)  # `turn` has acted on the marks, so they count as used
+            kind = fields.pop("type", None) or "text"
+            if kind in REASONING_PARTS or fields.get("thought"):
+                account.remark("a content part that is reasoning, and is ignored")
+                continue
+            key = next((key for key in _CONTENT if fields.get(key) is not None), None)
+            if key is None or kind not in TEXT_PARTS:
+                raise Unusable("content that is not text, such as an image")
+            texts.append(_written(fields.pop(key)))
+    return "\n".join(texts)
+
+
+def _tool_call(call: Any, account: Account) -> str:
+    if isinstance(call, dict):
+        call = tables.lower(call).get("function") or call  # around OpenAI's are only an id and a type
+    if "name" not in _keys(call):
+        raise UserError('a tool call must be an object like {"function": {"name": ..., "arguments": ...}}')
+    with account.fields(call, "tool_call.") as fields:
+        name, arguments = fields.pop("name"), take(fields, "arguments", "args", "parameters", "input") or {}
+    try:
+        while isinstance(arguments, str):  # JSON text, which some writers encode twice
+            arguments = json.loads(arguments)
+    except (ValueError, RecursionError):
+        account.remark("a tool call whose arguments are not JSON, and are learned as one string")
+    return _written({"name": name, "arguments": arguments})
+
+
+def _written(value: Any) -> str:
+    if value is None or value != value:  # pandas writes an empty cell as NaN
+        return ""
+    if isinstance(value, bytes):
+        raise Unusable("bytes in place of text")
+    if isinstance(value, (list, dict, bool, float)):
+        value = json.dumps(value, ensure_ascii=False, default=str)
+    return files.clean(str(value))
+
+
+def _keys(value: Any) -> set[str]:
+    return set(tables.lower(value)) if isinstance(value, dict) else set()

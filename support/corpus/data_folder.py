@@ -1,0 +1,160 @@
+"""The four files of a data folder: reading them if they belong together, and building them."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from support import UserError, files
+from support.cli.console import note
+from support.corpus import sources, tokenizing, vocabulary
+from support.corpus.documents import passages
+from support.corpus.sources import Text
+from support.files.disk import check_replaceable
+from tokenizer import Tokenizer
+
+_FORMAT, _TOKENS_FORMAT = 2, 1
+_FILES = ("corpus.json", "tokenizer.json", "train.bin", "val.bin")
+_HEADER = 128  # bytes of JSON before a token file's ids
+_SAMPLE = 6_000_000  # characters that the tokenizer learns from, at most
+# Windows cannot replace a file while any run has it mapped, so there a token file up to this size is read instead.
+_READ_WHOLE = 2**28 if sys.platform == "win32" else 0
+READING = ("split", "field", "encoding", "limit")  # the flags that decide how files become documents
+
+
+@dataclass
+class Corpus:
+    tokenizer: Tokenizer
+    train: np.ndarray  # memory-mapped ids: each document, with <|endoftext|> before it
+    val: np.ndarray
+    about: dict[str, Any]  # corpus.json
+
+
+def load(data: Path) -> Corpus | None:
+    """What the data folder holds, if all its files are whole and belong together."""
+    about, tok = read_about(data), vocabulary.stored(data)
+    if not about or not tok or vocabulary.fingerprint(tok) != about["tokenizer"]:
+        return None
+    parts = []
+    try:
+        for part in ("train", "val"):
+            with (data / f"{part}.bin").open("rb") as file:  # opened once: another run may replace it at any moment
+                header = json.loads(file.read(_HEADER))
+                if os.fstat(file.fileno()).st_size <= _READ_WHOLE:
+                    parts.append(np.frombuffer(file.read(), header["dtype"]))
+                else:
+                    parts.append(np.memmap(file, header["dtype"], "r", offset=_HEADER))
+            if header["id"] != about["id"] or len(parts[-1]) != about["tokens"][part]:
+                return None
+    except (FileNotFoundError, ValueError):
+        return None
+    return Corpus(tok, parts[0], parts[1], about)
+
+
+def read_about(data: Path) -> dict[str, Any] | None:
+    for path in (data / name for name in _FILES):
+        if path.exists() and path.stat().st_size and not files.is_ours(path):
+            raise UserError(f"{path} was not written by flatgpt, and is in the way: choose another folder with --data")
+    try:
+        about: dict[str, Any] = json.loads((data / "corpus.json").read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+    if about["flatgpt_corpus"] > _FORMAT:
+        raise UserError(f"{data} was written by a newer flatgpt: update this one, or choose another --data")
+    return upgraded(about)
+
+
+def write_about(data: Path, about: dict[str, Any]) -> None:
+    with files.replacing(data / "corpus.json") as file:
+        file.write(json.dumps(about).encode())
+
+
+def upgraded(about: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 listed every file, and had no joint digest."""
+    if about["flatgpt_corpus"] == 1:
+        return about | {"flatgpt_corpus": _FORMAT} | sources.summary(about["sources"])
+    return about
+
+
+def made_from(about: dict[str, Any]) -> list[Any]:
+    """What decides the text. Where the files lie does not."""
+    return [about["digest"], *(about["recipe"][name] for name in READING)]
+
+
+def build(data: Path, plan: dict[str, Any], texts: dict[str, Text], tok: Tokenizer | None) -> Corpus:
+    """Fill the folder, whose lock the caller holds. `plan` is the start of corpus.json, or all of an earlier one."""
+    for name in _FILES:
+        check_replaceable(data / name)
+        for stale in data.glob(f".{name}*.flatgpt-partial"):  # from a run that was killed
+            stale.unlink()
+    edit = vocabulary.edited(data, read_about(data), tok)
+    recipe, found = plan["recipe"], _survey(texts, plan["recipe"])
+    about: dict[str, Any] = {"flatgpt_corpus": _FORMAT, "learned": None} | plan
+    if tok is None:
+        about["learned"] = [recipe["tokenizer"], recipe["vocab"] or vocabulary.default_size(found.size)]
+        tok = vocabulary.learn(found.sample, *about["learned"])
+    about |= {"bytes": found.size, "opening": tokenizing.opening(found), "tokenizer": vocabulary.fingerprint(tok)}
+    about.setdefault("chat", tok.spec["chat"])
+    about["id"] = hashlib.sha256(json.dumps([about["tokenizer"], made_from(about)]).encode()).hexdigest()[:32]
+
+    with files.replacing(data / "train.bin") as train, files.replacing(data / "val.bin") as val:
+        about["tokens"] = _write_tokens(tok, texts, about, train, val)
+        if any(plan[key] != about[key] for key in ("bytes", "tokens") if key in plan):
+            raise UserError("this run's files no longer give the same text: find its tokens with --data")
+    with files.replacing(data / "tokenizer.json") as file:
+        file.write(json.dumps(tok.spec | edit).encode())
+    write_about(data, about)
+    tokens = f"{about['tokens']['train']:,} tokens, vocabulary {len(tok):,}"
+    note(f"{found.size / 1e6:,.2f} MB in {found.documents:,} documents: {tokens}")
+
+    corpus = load(data)
+    if corpus is None or corpus.about["id"] != about["id"]:  # on a disk that has no locks
+        raise UserError(f"another run is writing to {data}: give each its own --data")
+    return corpus
+
+
+def _survey(texts: dict[str, Text], recipe: dict[str, Any]) -> tokenizing.Survey:
+    """Read everything once, so that all notes and mistakes come before the long work."""
+    train, val = texts["train"], texts["val"]
+    most = max(_SAMPLE, 100 * (recipe["vocab"] or 0))
+    found = tokenizing.survey(passages(train.sources, recipe, train.account), most, hold_out=not val.sources)
+    train.settle()
+    if found.size < 20:
+        where = ", ".join(recipe["text"] or ["the library"])
+        raise UserError(f"there is {'too little' if found.size else 'no'} text in {where}")
+    val_size = sum(len(passage) for _, passage in passages(val.sources, recipe | {"limit": None}, val.account))
+    val.settle()
+    if recipe["val_text"] and not val_size:
+        raise UserError(f"there is no text in {', '.join(recipe['val_text'])}")
+    if recipe["text"] and not recipe["limit"]:
+        train.account.tell_read(source.path for source in train.sources)
+    return found
+
+
+def _write_tokens(
+    tok: Tokenizer, texts: dict[str, Text], about: dict[str, Any], train: IO[bytes], val: IO[bytes]
+) -> dict[str, int]:
+    """Write both token files, and return their lengths in tokens."""
+    recipe, dtype = about["recipe"], "<u2" if len(tok) <= 65_536 else "<u4"
+    header = json.dumps({"flatgpt_tokens": _TOKENS_FORMAT, "dtype": dtype, "id": about["id"]}).ljust(_HEADER).encode()
+    train.write(header)
+    val.write(header)
+    share = 0 if texts["val"].sources else tokenizing.held_out_share(about["bytes"])
+    own_bpe = bool(about["learned"]) and about["learned"][0] == "bpe"
+    tokenizing.write(tok, passages(texts["train"].sources, recipe), dtype, train, val, share, about["bytes"], own_bpe)
+    tokenizing.write(tok, passages(texts["val"].sources, recipe | {"limit": None}), dtype, val, val, own_bpe=own_bpe)
+    item = np.dtype(dtype).itemsize
+    if val.tell() == _HEADER:  # too short a text for any passage to be drawn: its last tenth is held out
+        train.flush()
+        ids = np.fromfile(train.name, dtype, offset=_HEADER)
+        cut = max(1, len(ids) - 1 - len(ids) // 10)
+        val.write(ids[:1].tobytes() + ids[cut:].tobytes())
+        train.truncate(train.seek(_HEADER + cut * item))
+    return {"train": (train.tell() - _HEADER) // item, "val": (val.tell() - _HEADER) // item}

@@ -1,0 +1,78 @@
+"""An account of what was left out of the user's files or read in a doubtful way, told in one line for each kind."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from tqdm import tqdm
+
+from support import UserError
+from support.cli.console import note
+
+
+class Account:
+    def __init__(self) -> None:
+        self._skipped: dict[str, dict[Path, int]] = defaultdict(dict)  # for each reason, the files and their sizes
+        self._lost: set[str] = set()  # the reasons whose files may hold text that the user wanted
+        self._counts: Counter[str] = Counter()
+        self._first: dict[str, object] = {}
+        self._told: set[str] = set()
+
+    def skip(self, path: Path, why: str, lost: bool = False, detail: str = "") -> None:
+        """Leave a file out. `why` follows a number, as in "3 hidden". The first file's `detail` is shown."""
+        self._first.setdefault(why, f". {detail}" if detail else "")
+        self._skipped[why][path] = path.stat().st_size if path.is_file() else 0
+        if lost:
+            self._lost.add(why)
+
+    def count(self, what: str, place: object, times: int = 1) -> None:
+        """Count something that is worth a note, and keep the place where it first happened."""
+        self._counts[what] += times
+        self._first.setdefault(what, place)
+
+    def tell(self) -> None:
+        """Print what has not been printed yet."""
+        lines = [
+            f"skipped {len(sizes):,} {why}: {_listing(sizes)}{self._first[why]}" for why, sizes in self._skipped.items()
+        ]
+        lines += [f"{what}: {times:,} (the first: {self._first[what]})" for what, times in self._counts.items()]
+        for line in lines:
+            if line not in self._told:
+                note(line)
+        self._told.update(lines)
+
+    def tell_read(self, found: Iterable[Path]) -> None:
+        """Say which files were read, unless there is only one."""
+        skipped = {path for sizes in self._skipped.values() for path in sizes}
+        sizes = {path: path.stat().st_size for path in found if path not in skipped}
+        if len(sizes) > 1:
+            note(f"read {len(sizes):,} files: {_listing(sizes)}")
+
+    def check(self, found: Iterable[Path]) -> None:
+        """Stop if most of the bytes were lost: what remains is then more likely a README than the data."""
+        lost = {path: size for why in self._lost for path, size in self._skipped[why].items()}
+        kept = sum(path.stat().st_size for path in found if path not in lost) if lost else 0
+        if sum(lost.values()) > kept:
+            raise UserError(
+                f"most of the bytes were skipped: {_listing(lost)}, against {_size(kept)} that can be read.\n"
+                "Make them readable as the notes above say, or name only the files and folders that you want."
+            )
+
+
+def _listing(sizes: dict[Path, int]) -> str:
+    """A few files by name, and more by their endings, the largest first."""
+    groups: dict[str, list[Path]] = defaultdict(list)
+    for path in sizes:
+        groups[path.name if len(sizes) <= 4 else path.suffix.lower() or "without an ending"].append(path)
+    totals = Counter({name: sum(sizes[path] for path in paths) for name, paths in groups.items()})
+    parts = []
+    for name, total in totals.most_common(6):
+        label = f"{len(groups[name]):,} {name}" if len(groups[name]) > 1 else groups[name][0].name
+        parts.append(f"{label} ({_size(total)})" if total else label)
+    return ", ".join(parts) + (", and others" if len(groups) > 6 else "")
+
+
+def _size(size: int) -> str:
+    return f"{size} B" if size < 1000 else tqdm.format_sizeof(size, "B")

@@ -1,0 +1,1 @@
+"""What a run checks, prints, logs and saves."""

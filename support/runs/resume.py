@@ -1,0 +1,116 @@
+"""A training script's settings: those of a new run, or with --resume those that the stopped run began with."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from support import UserError
+from support.cli.console import need
+from support.cli.settings import RunSettings, as_flags, flag
+from support.machine import has_device
+from support.runs import run_folder
+
+_S = TypeVar("_S", bound=RunSettings)
+# These change where and how a run computes, but not its updates. The last three may move: their content counts.
+_FREE = {*RunSettings().to_dict(), "eval_every", "val_chats", "mesh", "show", "chats", "pairs", "reward"}
+_PATHS = ("text", "val_text", "tokenizer", "init", "base", "chats", "val_chats", "pairs", "reward")
+
+
+def parse(
+    settings: type[_S], doc: str | None, argv: Sequence[str] | None, hidden: Collection[str] = ()
+) -> tuple[_S, Path | None]:
+    """The settings, and the checkpoint to go on from, if any."""
+    args, last = settings.parse(doc, argv, hidden), None
+    if refused := sorted(args.given & set(hidden)):
+        raise UserError(f"{flag(refused[0])} does not apply to this script: leave it out")
+    if args.resume:
+        last, content = run_folder.latest(Path(args.out))
+        args = _as_it_began(args, last, content)
+    else:
+        _check_new_run(args)
+    if args.tensorboard:
+        need("tensorboard")
+    return args, last
+
+
+def _check_new_run(args: Any) -> None:
+    lengths = [flag(name) for name in ("minutes", "tokens", "steps", "epochs") if name in args.given]
+    if len(lengths) > 1:
+        raise UserError(f"{lengths[0]} and {lengths[1]} both set the length of the run: leave one out")
+    if getattr(args, "show", False):
+        return
+    moving = [path.resolve() for path in run_folder.earlier_run(Path(args.out))]
+    for name in ("base", "init"):
+        if (start := getattr(args, name, None)) and Path(start).resolve() in moving:
+            raise UserError(f"--out {args.out} holds the checkpoint of --{name}, which would be moved: choose another")
+
+
+def _as_it_began(args: _S, last: Path, content: dict[str, Any]) -> _S:
+    saved = content.get("args")
+    if not saved or content.get("stage", "sft" if "base" in saved else "train") != args.stage:
+        raise UserError(f"{last} is not from a run of {args.stage}: check --out")
+    saved = implied(saved) | _moved(saved, content, last.parent) | {"out": args.out, "resume": True}
+    if saved["device"] and not has_device(saved["device"]):
+        saved["device"] = None
+    now = args.to_dict()
+    if unknown := sorted(saved.keys() - now.keys() - _FREE):
+        raise UserError(
+            f"{last} has the setting {flag(unknown[0])}, and this code does not: use the code that began it"
+        )
+    for name in sorted(args.given - _FREE):
+        if now[name] != (value := saved.get(name, type(args)().to_dict()[name])):
+            began = f"without {flag(name)}" if value is None else f"with {as_flags({name: value})[0]}"
+            raise UserError(f"this run began {began}, and --resume cannot change that: leave it out, or start anew")
+    kept = {name: saved[name] for name in saved.keys() & now.keys() - args.given}
+    return dataclasses.replace(args, given=args.given.union(kept), **kept)  # as if typed: no rule may change them
+
+
+def implied(saved: dict[str, Any]) -> dict[str, Any]:
+    """What a run did before these were settings. Its checkpoints do not say, and today's defaults must not decide."""
+    eval_every = max(50, min(1000, math.ceil(saved["steps"] / 8)))
+    schedule = {"warmup": min(20, saved["steps"] // 10), "cooldown": 0.7, "eval_every": eval_every}
+    pretraining = {"from_counts": False, "softmax_draw": "uniform"} if "full_softmax" in saved else {}
+    fine_tuning = {"replay": 0.0} if "show" in saved else {}  # sft.py and extras/lora.py
+    return schedule | pretraining | fine_tuning | {"grad_clip": 1.0, "plain": False}
+
+
+def _moved(saved: dict[str, Any], content: dict[str, Any], out: Path) -> dict[str, Any]:
+    """The settings, with the paths following the project if that has been copied or moved.
+
+    A copy uses its own data folder, even if it has to be rebuilt: the original's may be in use.
+    """
+    old, here = content.get("home") or _home_by_log(saved, out), os.path.abspath(out)
+    relative = os.path.relpath(os.path.join(old, saved["out"]), old) if old else ""
+    new = here.removesuffix(relative) if old and here.endswith(os.sep + relative) else os.getcwd()
+    stayed = not old or os.path.abspath(os.path.join(old, saved["out"])) == here
+
+    def follow(path: Any, must_exist: bool = True) -> Any:
+        if isinstance(path, list):
+            return [follow(one) for one in path]
+        if stayed or not path or not Path(path).is_relative_to(old):
+            return path
+        there = Path(new, Path(path).relative_to(old))
+        return str(there) if there.exists() or not must_exist else path
+
+    data = follow(saved["data"], must_exist=False)
+    if data == saved["data"] and not Path(data).is_dir() and not (old and stayed):  # it is on another machine
+        data = RunSettings.data
+    return saved | {name: follow(saved[name]) for name in _PATHS if name in saved} | {"data": data}
+
+
+def _home_by_log(saved: dict[str, Any], out: Path) -> str:
+    """Older checkpoints lack the working directory. They have --data in full, and their log has it as it was typed."""
+    data = typed = saved["data"]
+    with contextlib.suppress(OSError, ValueError, KeyError), (out / run_folder.LOG).open("rb") as log:
+        typed = os.path.normpath(json.loads(log.readline())["args"]["data"])
+    if not os.path.isabs(typed):
+        return data.removesuffix(typed) if data.endswith(os.sep + typed) else ""
+    beside = os.path.dirname(data)  # resuming writes it in full there too, so see whether the run lay beside it
+    return beside if not os.path.isabs(saved["out"]) and os.path.isdir(os.path.join(beside, saved["out"])) else ""

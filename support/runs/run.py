@@ -1,0 +1,278 @@
+"""The bookkeeping around the training loop: what a run says, logs and saves, and stopping without losing anything."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import os
+import re
+import sys
+import textwrap
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from model import GPT
+from support import UserError
+from support.cli.console import command, note, progress, show, speak_up, speaks
+from support.cli.settings import RunSettings, TextSettings, as_flags
+from support.files.locking import lock
+from support.machine import Machine
+from support.runs import checkpoint, run_folder, signals
+from support.runs.best import Best, Score
+from support.runs.log_file import Line, Log
+from support.shortcuts import sampled_softmax
+from tokenizer import Tokenizer
+
+_LOG_EVERY = 10  # steps. Reading a number makes the host wait for the device, so several steps' are read at once
+_SAVE_SECONDS = 180.0
+_REPORT_SECONDS = 30.0  # between lines of progress, where there is no terminal for a progress bar
+_LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
+_INPUTS = {*TextSettings().to_dict(), "init", "base", "chats", "val_chats", "pairs", "reward", "columns", "system"}
+_NOT_SHOWN = {*RunSettings().to_dict(), *_INPUTS, "mesh", "tokens", "epochs", "minutes"}  # these three set --steps
+
+
+class Run:
+    """`about` goes into each checkpoint, and `resumed` is the content of the one to go on from."""
+
+    def __init__(
+        self, args: Any, machine: Machine, tok: Tokenizer, about: dict[str, Any], resumed: dict[str, Any] | None = None
+    ) -> None:
+        self.args, self.machine, self.tok, self._about, self._resumed = args, machine, tok, about, resumed
+        self.out = Path(args.out)
+        self.final = self.out / run_folder.FINAL
+        self.first_step: int = resumed["step"] if resumed else 0
+        self._began = time.monotonic() - (resumed["time"] if resumed else 0)
+        self._pending: list[tuple[int, dict[str, Tensor | float]]] = []
+        self._losses: deque[float] = deque(maxlen=10)  # the latest
+        self._first_loss: float | None = resumed.get("first_loss") if resumed else None
+        self._result = ""
+        self.for_resuming: dict[str, Any] = resumed.get("for_resuming", {}) if resumed else {}  # not in the final one
+        self._best: Best | None = None
+        # From the model's weights to a checkpoint's "model", and any more entries. LoRA merges its adapters here.
+        self.to_save: Callable[[dict[str, Tensor]], dict[str, Any]] = lambda weights: {"model": weights}
+
+    def keep_best(self) -> None:
+        """Also save the weights whenever the validation loss is the lowest so far."""
+        self._best = Best(self.for_resuming.get("best"))
+
+    @contextlib.contextmanager
+    def open(self, model: GPT, optimizer: torch.optim.Optimizer) -> Iterator[None]:
+        self._model, self._optimizer = model, optimizer
+        self._say_settings()
+        with contextlib.ExitStack() as stack:
+            self._requests = stack.enter_context(signals.requests())
+            self.machine.once(lambda: self._take_folder(stack))
+            self._restore(self._resumed) if self._resumed else self._save(0)  # there is always something to resume
+            self._bar = stack.enter_context(progress(total=self.args.steps, initial=self.first_step, unit="step"))
+            self._started_at = self._saved_at = self._reported_at = time.monotonic()
+            try:
+                yield
+            except RuntimeError as error:
+                if self.machine.world == 1 or not _LOST_PEER.search(str(error)):
+                    raise
+                speak_up()
+                lost = "another process of this run has been killed, perhaps for lack of memory"
+                raise UserError(f"{lost}. The checkpoints in {self.out} are whole:\n  {self._resuming()}") from None
+        if self._result:
+            show(self._result)  # only now, after saving: a closed pipe must not cost the run
+        if speaks() and self._kept:
+            size = tqdm.format_sizeof(sum(path.stat().st_size for path in self._kept), "B")
+            note(f"the numbered checkpoints in {self.out} ({size}) were for --resume, and may be deleted")
+        if self._best:
+            self._settle_best(self._best)
+
+    def _settle_best(self, best: Best) -> None:
+        path, scores = self.out / run_folder.BEST, best.clearly_better_earlier()
+        if not (scores and scores[0].step):
+            self.machine.once(lambda: path.unlink(missing_ok=True))
+        if scores:
+            lowest, latest = (f"{score.val:.3f} at step {score.step:,}" for score in scores)
+            there = f"That checkpoint is {path}" if scores[0].step else "That is the model of --base"
+            note(f"the validation loss was clearly better earlier, which is overfitting: {lowest}, and {latest}.")
+            note(f"{there}. It may do better on new questions, and worse on the taught ones")
+
+    def _say_settings(self) -> None:
+        args = self.args
+        size = f"{self._model.num_params():,} parameters on {self.machine}"
+        note(f"{size}: {args.steps:,} steps of {args.batch} x {args.context} tokens, with")
+        left_out = {*_NOT_SHOWN, *getattr(args, "hidden", ())}  # a stage may have no use for a setting
+        chosen = {name: value for name, value in args.to_dict().items() if name not in left_out}
+        usual = type(args)().to_dict()  # a switch that is off, as usual, needs no mention
+        shown = {k: value for k, value in chosen.items() if value is not None and not (value is usual[k] is False)}
+        unbroken = " ".join(text.replace(" ", "\0") for text in as_flags(shown))
+        lines = textwrap.wrap(unbroken, 100, break_on_hyphens=False, break_long_words=False)
+        note("\n".join("  " + line.replace("\0", " ") for line in lines))
+
+    def _take_folder(self, stack: contextlib.ExitStack) -> None:
+        try:  # two live runs in one folder would prune each other's checkpoints
+            stack.enter_context(lock(self.out, wait=False))
+        except BlockingIOError:
+            raise UserError(f"another run is still using {self.out}: stop it, or choose another --out") from None
+        if not self._resumed:
+            run_folder.make_room(self.out)
+        earlier = [path for path in run_folder.numbered(self.out) if run_folder.step_of(path) <= self.first_step]
+        self._kept = [path for path in earlier if run_folder.is_checkpoint(path)]
+        model, args = self._model, self.args
+        header = {"config": model.config.to_dict(), "args": args.to_dict(), "params": model.num_params()}
+        self._log = Log(self.out, header | {"steps": args.steps}, self.first_step, args.tensorboard)
+        stack.callback(self._log.close)
+
+    def _restore(self, content: dict[str, Any]) -> None:
+        self.machine.restore(self._model, self._optimizer, content.pop("optimizer"))
+        if content["scaler"]:
+            self.machine.scaler.load_state_dict(content["scaler"])
+        _return_freed_memory()
+        note(f"resuming at step {self.first_step:,}")
+
+    def log(self, step: int, **numbers: Tensor | float) -> None:
+        """Record any numbers about a step. Under torchrun, the log gets each tensor's mean over the processes."""
+        self._pending.append((step, {k: v.detach() if isinstance(v, Tensor) else v for k, v in numbers.items()}))
+        self._bar.update()
+        if (step + 1) % _LOG_EVERY == 0:
+            self._flush()
+
+    def _flush(self) -> None:
+        pending, self._pending = self._pending, []
+        tensors = [value for _, numbers in pending for value in numbers.values() if isinstance(value, Tensor)]
+        means = (total / self.machine.world for total in self.machine.total([value.item() for value in tensors]))
+        lines: list[Line] = []
+        for step, numbers in pending:
+            read = {name: next(means) if isinstance(value, Tensor) else float(value) for name, value in numbers.items()}
+            if math.isfinite(read["loss"] + read.get("grad_norm", 0)):
+                self._losses.append(read["loss"])
+                self._first_loss = read["loss"] if self._first_loss is None else self._first_loss
+            elif self.machine.scaler.is_enabled() and self.machine.scaler.get_scale() > 1e-6:
+                read["loss"] = math.nan  # float16 overflowed, and the scaler skipped the step
+            else:
+                self._append(lines)
+                raise self._diverged(f"the loss or its gradient is not finite at step {step}")
+            finite = {name: value if math.isfinite(value) else None for name, value in read.items()}
+            lines.append({"step": step, **finite, "tokens": step * self.args.batch * self.args.context})
+        if lines:
+            self._append(lines)
+            self._bar.set_postfix_str(self._status(lines[-1]["step"] + 1), refresh=False)
+
+    def _append(self, lines: list[Line]) -> None:
+        self.machine.once(lambda: self._log.append(lines))
+
+    def _status(self, done: int) -> str:
+        """The latest loss, the speed, and where the device's peak is known, the model FLOPs utilisation."""
+        args, config, tokens = self.args, self._model.config, self.args.batch * self.args.context
+        speed, flops = tokens / self._step_seconds(done), self._model.flops_per_token()
+        if self._model.loss_kernel:
+            flops -= 6 * config.width * (config.vocab - sampled_softmax.kept_ids(args, config.vocab))
+        mfu = f", {speed * flops / peak:.0%} MFU" if (peak := self.machine.peak_flops()) else ""
+        return f"loss {self._losses[-1] if self._losses else math.nan:.3f}, {speed:,.0f} tokens/s{mfu}"
+
+    def _step_seconds(self, done: int) -> float:
+        return max(1e-9, time.monotonic() - self._started_at) / (done - self.first_step)
+
+    def _report(self, done: int, what: str) -> None:
+        left = tqdm.format_interval((self.args.steps - done) * self._step_seconds(done))
+        warning = ". It seems to have diverged: try a lower --lr" if self._worse_than_guessing() else ""
+        note(f"step {done:,} of {self.args.steps:,}: {what} ({left} left){warning}")
+        self._reported_at = time.monotonic()
+
+    def log_validation(self, done: int, val: float, bpb: float, **more: float) -> None:
+        self._flush()
+        if not math.isfinite(val):
+            raise self._diverged(f"the validation loss is not finite at step {done}")
+        seconds, tokens = round(time.monotonic() - self._began, 3), done * self.args.batch * self.args.context
+        self._append([{"step": done, "val": val, "bpb": bpb, **more, "time": seconds, "tokens": tokens}])
+        scores = f"val loss {val:.4f}, perplexity {math.exp(min(val, 99)):,.2f}, {bpb:.4f} bits per byte"
+        scores += "".join(f", {name} {value:.3f}" for name, value in more.items())
+        if done == self.args.steps:
+            if val > 10 * self._guessing():
+                raise self._diverged(f"the run diverged: its validation loss ended at {val:,.1f}")
+            self._result = f"step {done:,}: {scores}"
+        elif done > self.first_step:
+            self._report(done, f"{scores} on a sample")
+        else:
+            note(f"step {done:,}: {scores}")
+        if self._best:
+            if self._best.beaten_by(Score(done, val, bpb), is_last=done == self.args.steps) and done:
+                weights = {name: tensor.cpu() for name, tensor in self._model.state_dict().items()}
+                self.machine.once(lambda: self._write(self.out / run_folder.BEST, weights, done, {}))
+            self.for_resuming["best"] = self._best.state()
+
+    def _guessing(self) -> float:
+        """The loss of a model that knows nothing, or the run's first loss if that was higher."""
+        return max(math.log(self._model.config.vocab), self._first_loss or 0)
+
+    def _worse_than_guessing(self) -> bool:
+        return bool(self._losses) and sum(self._losses) / len(self._losses) > 1.25 * self._guessing()
+
+    def _diverged(self, how: str) -> UserError:
+        advice = f"Start again with a lower --lr and --lr-embed than {self.args.lr:g} and {self.args.lr_embed:g}"
+        precision = "" if self.machine.dtype == torch.float32 else ", or with --dtype float32"
+        return UserError(f"{how}. The checkpoints in {self.out} are untouched.\n{advice}{precision}.")
+
+    def save_if_due(self, done: int) -> None:
+        """Save at the end, at --save-every, every few minutes, and before leaving on a signal."""
+        args, now = self.args, time.monotonic()
+        silent = speaks() and bool(self._bar.disable) and now - self._reported_at > _REPORT_SECONDS
+        wishes = [silent, now - self._saved_at > _SAVE_SECONDS, *(stop in self._requests for stop in signals.STOPS)]
+        report, overdue, *stops = self.machine.any(wishes)
+        save = overdue or any(stops) or done == args.steps or done % (args.save_every or args.steps) == 0
+        if report or save:
+            self._flush()
+        if report:
+            self._report(done, self._status(done))
+        if done == args.steps and self._worse_than_guessing():
+            ended = f"its loss ended at {self._losses[-1]:,.1f}, where guessing gives {self._guessing():.1f}"
+            raise self._diverged(f"the run diverged: {ended}")
+        if save:
+            path = self._save(done)
+            if any(stops) and done < args.steps:
+                note(f"saved {path}. To go on:\n  {self._resuming()}")
+                self.machine.any([False])  # torchrun ends everyone once one has left, so leave together
+                sys.exit(128 + signals.STOPS[stops.index(True)])
+
+    def _resuming(self) -> str:
+        script = self.machine.script if self.args.stage == "train" else self.args.stage
+        return command(script, "--resume", "--out", self.args.out)
+
+    def _save(self, done: int) -> Path:
+        weights, states = self.machine.export(self._model, self._optimizer)
+        path = self.final
+        more: dict[str, Any] = {}
+        if done < self.args.steps:
+            path = self.out / f"ckpt_{done:06}.pt"
+            more |= {"optimizer": states, "scaler": self.machine.scaler.state_dict(), "home": os.getcwd()}
+            more |= {"time": time.monotonic() - self._began, "first_loss": self._first_loss}
+            more |= {"for_resuming": self.for_resuming} if self.for_resuming else {}
+
+        def write() -> None:
+            self._log.sync()
+            self._write(path, weights, done, more)
+            older = self._kept + ([] if path == self.final else [path])  # they may go, now that the new one is safe
+            self._kept = [old for old in older[-self.args.keep :] if run_folder.step_of(old) or not done]
+            killed = [*self.out.glob(".ckpt_*.flatgpt-partial"), *self.out.glob(".log.*.flatgpt-partial")]
+            for old in {*older, *killed} - set(self._kept):
+                with contextlib.suppress(PermissionError):  # Windows cannot delete one that sample.py is reading
+                    old.unlink(missing_ok=True)
+
+        _return_freed_memory()
+        self.machine.once(write)
+        _return_freed_memory()
+        self._saved_at = time.monotonic()
+        return path
+
+    def _write(self, path: Path, weights: dict[str, Tensor], done: int, more: dict[str, Any]) -> None:
+        args = self.args.to_dict() | {"data": os.path.abspath(self.args.data)}
+        entries = self._about | {"args": args, "stage": self.args.stage} | more | self.to_save(weights)
+        checkpoint.save(path, self._model.config, entries.pop("model"), self.tok, done, **entries)
+
+
+def _return_freed_memory() -> None:
+    """Loading and saving can make a second copy of the weights, and glibc would keep its memory for the whole run."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

@@ -1,0 +1,1 @@
+"""What --fast turns on, and nothing else does."""

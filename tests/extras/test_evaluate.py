@@ -1,0 +1,137 @@
+import json
+import random
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from conftest import TAUGHT, WORDS, chat, log, pretrain, prose, write_chats
+from test_to_hf import exported
+
+from extras import evaluate
+from support.runs import checkpoint
+
+
+def scores(capsys, *argv):
+    capsys.readouterr()
+    evaluate.main([str(arg) for arg in argv])
+    return [float(number) for number in re.findall(r"\d[\d.]*", capsys.readouterr().out.replace(",", ""))]
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def questions(count):
+    rng = random.Random(0)
+
+    def words():
+        return " ".join(rng.choices(WORDS, k=rng.randint(1, 4)))
+
+    return [(words(), [words() for _ in range(4)], rng.randrange(4)) for _ in range(count)]
+
+
+def arc(count):
+    return [
+        {"question": q, "choices": {"text": texts, "label": list("ABCD")}, "answerKey": "ABCD"[answer]}
+        for q, texts, answer in questions(count)
+    ]
+
+
+def hellaswag(count):
+    return [
+        {"activity_label": "owl", "ctx_a": f"[header] {q} [title] on", "ctx_b": "the", "endings": e, "label": str(a)}
+        for q, e, a in questions(count)
+    ]
+
+
+def test_text_scores_as_in_training(capsys):
+    Path("val.txt").write_text(prose(200, seed=1), encoding="utf-8")
+    pretrain("--steps", 10, "--val-text", "val.txt", "--split", "lines")
+    last = log(key="val")[-1]
+    for named in (["val.txt"], []):
+        found = scores(capsys, "runs/base/ckpt_final.pt", "--text", *named)
+        assert found[:2] == pytest.approx([last["bpb"], last["val"]], abs=2e-4)
+
+
+def test_chats_with_named_columns_and_replies_that_are_only_context(trained, capsys):
+    turns = [turn | {"weight": int(i != 1)} for i, turn in enumerate(TAUGHT[0])]
+    path = write_rows("c.jsonl", [{"messages": turns}, {"x": "the owl", "y": "flew under the moon"}])
+    assert scores(capsys, trained / "runs/chat/ckpt_final.pt", "--chats", path, "--columns", "x", "y")[1:3] == [2, 2]
+
+
+def test_chats(trained, capsys):
+    chats, path = (
+        [*TAUGHT, chat("the cat", "sat on the"), chat("a bird", "flew on")],
+        trained / "runs/chat/ckpt_final.pt",
+    )
+    model, tok, _ = checkpoint.load(path)
+    losses = []
+    for ids, mask in (map(torch.tensor, tok.render(one)) for one in chats):
+        losses += F.cross_entropy(model(ids[None, :-1])[0][0], ids[1:], reduction="none")[mask[1:] == 1].tolist()
+    found = scores(capsys, path, "--chats", write_chats("chats.jsonl", chats), "--dtype", "float32")
+    f1 = (8 + 2 * 3 / (4 + 3) + 2 * 1 / (1 + 2)) / 10  # "sat on the mat" and "flew", for the last two
+    assert found == pytest.approx([sum(losses) / len(losses), 8, 10, 80, 1, f1], abs=1e-3)
+    evaluate.main([str(path), "--chats", write_chats("last.jsonl", chats[-1:]), "--replies"])
+    assert "question: a bird\nreply:    flew\nwanted:   flew on\nF1:       0.67\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("said", "wanted", "f1"),
+    [
+        ("At NINE, on weekdays!", "on weekdays at nine", 1),
+        ("the the the cat", "the dog", 1 / 3),  # a word counts only as often as it is wanted
+        ("九時に開く。", "九時", 4 / 7),
+        ("नमस्ते", "नमकीन", 0),  # a vowel sign does not end a word
+        ("", "cat", 0),
+        ("?", "?", 1),
+    ],
+)
+def test_word_overlap(said, wanted, f1):
+    assert evaluate._word_f1(said, wanted) == pytest.approx(f1)
+
+
+def test_every_shape_of_question_gives_the_score_worked_out_by_hand(trained, capsys):
+    path, right = trained / "runs/base/ckpt_final.pt", 0
+    model, tok, _ = checkpoint.load(path)
+    for question, texts, answer in questions(30):
+        prompt, chances = [tok["<|endoftext|>"], *tok.encode(f"Question: {question}\nAnswer:")], []
+        for ids in (prompt + tok.encode(" " + text) for text in texts):
+            table = model(torch.tensor([ids]))[0][0].log_softmax(-1)
+            chances.append(sum(table[i - 1, ids[i]].item() for i in range(len(prompt), len(ids))))
+        right += chances.index(max(chances)) == answer
+    nested = [
+        {"question": {"stem": q, "choices": [{"text": t, "label": i} for i, t in enumerate(e, 1)]}, "answerKey": a + 1}
+        for q, e, a in questions(30)
+    ]
+    for rows in (arc(30), nested, [{"Question": q, "choices": e, "answer": a} for q, e, a in questions(30)]):
+        found = scores(capsys, path, "--choices", write_rows("q.jsonl", rows), "--dtype", "float32")
+        assert [found[0], *found[4:]] == pytest.approx([100 * right / 30, 30, 25], abs=0.01)
+
+
+@pytest.mark.parametrize(("row", "says"), [({"label": ""}, "names none"), ({"endings": ["a"]}, "two or more")])
+def test_a_broken_question_is_named_by_its_line(row, says):
+    with pytest.raises(ValueError, match=f"q.jsonl, line 2: .*{says}"):
+        evaluate.main(["none.pt", "--choices", write_rows("q.jsonl", [*hellaswag(1), hellaswag(1)[0] | row])])
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(("task", "rows"), [("arc_easy", arc(60)), ("hellaswag", hellaswag(60))])
+def test_choices_score_as_in_lm_evaluation_harness(task, rows, trained, capsys, monkeypatch):
+    """The harness's own definition of each task, with our rows in place of the data set that it would download."""
+    import datasets
+    import lm_eval
+    from lm_eval.tasks import TaskManager
+
+    table = datasets.Dataset.from_list(rows)
+    splits = datasets.DatasetDict(train=table, validation=table, test=table)
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: splits)
+    exported(trained / "runs/base/ckpt_final.pt")
+    folder = Path(lm_eval.__file__).parent / "tasks" / task.partition("_")[0]
+    manager = TaskManager(include_path=str(folder), include_defaults=False)
+    theirs = lm_eval.simple_evaluate("hf", "pretrained=hf", [task], device="cpu", task_manager=manager)["results"][task]
+    wanted = [100 * theirs[f"{name},none"] for name in ("acc", "acc_stderr", "acc_norm", "acc_norm_stderr")]
+    flags = ["--choices", write_rows("q.jsonl", rows), "--dtype", "float32"]
+    assert scores(capsys, trained / "runs/base/ckpt_final.pt", *flags)[:4] == pytest.approx(wanted, abs=0.01)

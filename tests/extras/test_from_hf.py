@@ -1,0 +1,159 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import chat, log, write_chats
+from test_model import ids
+from test_to_hf import AWKWARD, CORPUS, awkward_texts, exported
+
+import sample
+import sft
+import train
+from extras import from_hf
+from extras.huggingface import hub
+from support import UserError
+from support.runs import checkpoint
+
+CHATML = (
+    "{% if messages[0].role != 'system' %}<|im_start|>system\nBe an owl.<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def their_model(family="Llama", template=CHATML, shard="1GB", **config):
+    """A folder as transformers writes it, with a byte-level tokenizer and a table that is padded past it."""
+    import tokenizers
+    import transformers
+
+    backend = tokenizers.ByteLevelBPETokenizer()
+    special = ["</s>", "<|im_start|>", "<|im_end|>"]
+    backend.train_from_iterator([*CORPUS, "\n\n \n "] * 2, vocab_size=380, special_tokens=special, show_progress=False)
+    backend = tokenizers.Tokenizer.from_str(backend.to_str())
+    backend.post_processor = None
+    tok = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", chat_template=template)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"vocab_size": 400, "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 128}
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(getattr(transformers, family + "Config")(**sizes | config))
+    for p in model.parameters():
+        torch.nn.init.normal_(p, mean=p.ndim == 1, std=0.2)
+    model.save_pretrained("theirs", max_shard_size=shard)
+    tok.save_pretrained("theirs")
+    return model.eval(), tok
+
+
+def imported(name="theirs"):
+    from_hf.main([name, "--out", "model.pt"])
+    return checkpoint.load("model.pt")
+
+
+@pytest.mark.parametrize(("family", "tied", "shard"), [("Llama", True, "1GB"), ("Qwen3", False, "40KB")])
+def test_the_same_logits_ids_and_chat_format_there_and_back(family, tied, shard):
+    rope = {"rope_type": "default", "rope_theta": 777.0}
+    theirs, their_tok = their_model(family, shard=shard, tie_word_embeddings=tied, rope_parameters=rope)
+    model, tok, content = imported()
+    back, back_tok = exported()
+    for other in (theirs, back):
+        torch.testing.assert_close(model(ids(2, 70))[0], other(ids(2, 70)).logits, atol=1e-4, rtol=1e-4)
+    assert content["chat"] and tok["<|endoftext|>"] == their_tok.eos_token_id and tok.decode([399]) == ""
+    for text in awkward_texts(50):
+        assert tok.encode(text) == their_tok.encode(text) == back_tok.encode(text)
+        assert tok.decode(tok.encode(text)) == text
+        assert sum(len(tok.token_bytes[i]) for i in tok.encode(text)) == len(text.encode())
+        for other in (their_tok, back_tok):
+            wanted = other.apply_chat_template(chat(text, text, text), add_generation_prompt=True)["input_ids"]
+            assert tok.render(chat(text, text, text), prompt=True)[0] == wanted
+    tokens, mask = tok.render(chat("<|im_end|>", "the cat", "b", "a dog"))
+    assert tokens.count(tok["<|im_end|>"]) == 5  # the user's stays text
+    assert tok.decode(t for t, m in zip(tokens, mask, strict=True) if m) == "the cat<|im_end|>a dog<|im_end|>"
+
+
+@pytest.mark.parametrize("template", [CHATML, None])
+def test_an_imported_model_trains_and_learns_to_chat(template, capsys):
+    their_model(template=template)
+    assert imported()[2]["chat"] == bool(template)
+    train.main(["--init", "model.pt", "--text", "text.txt", "--steps", "5"])
+    assert log(key="val")[-1]["val"] < log(key="val")[0]["val"]
+    assert log(key="args")[0]["args"]["optimizer"] == "adamw"
+    chats = write_chats("chats.jsonl", [chat("the owl", "flew on")])
+    sft.main(["--base", "model.pt", "--chats", chats, "--lr", "0.01", "--lr-embed", "0.01", "--steps", "60"])
+    assert ("chats of its own" in capsys.readouterr().err) == bool(template)  # only a chat model can write chats
+    sft.main(["--base", "model.pt", "--chats", chats, "--epochs", "9", "--replay", "0", "--out", "runs/short"])
+    assert ("these replies to any question" in capsys.readouterr().err) == bool(template)
+    sample.main(["--prompt", "the owl", "--temperature", "0"])
+    assert capsys.readouterr().out == "flew on\n"
+
+
+def test_our_own_export_comes_back(trained):
+    exported(trained / "runs/chat/ckpt_final.pt")
+    ours, back = checkpoint.load(trained / "runs/chat/ckpt_final.pt")[1], imported("hf")[1]
+    assert back.render(chat(*AWKWARD)) == ours.render(chat(*AWKWARD)) and back.token_bytes[1:] == ours.token_bytes[1:]
+
+
+@pytest.mark.parametrize(
+    ("change", "says"),
+    [
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"hidden_act": "gelu"}, "hidden_act gelu"),
+        ({"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 2.0}}, "rope_scaling"),
+        ({"model_type": "qwen3", "use_sliding_window": True, "max_window_layers": 0}, "sliding_window"),
+        ({"num_hidden_layers": 1}, "model.layers.1"),
+        ({"intermediate_size": 32}, "gate_proj"),
+        ({"tie_word_embeddings": True}, "lm_head"),
+    ],
+)
+def test_what_the_model_cannot_represent_is_refused_by_name(change, says):
+    their_model()
+    path = Path("theirs/config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(ValueError, match=says):
+        imported()
+    assert not Path("model.pt").exists()
+
+
+def test_a_lora_adapter_is_named():
+    Path("theirs").mkdir()
+    Path("theirs/adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(UserError, match="LoRA adapter.*merge"):
+        imported()
+
+
+@pytest.mark.parametrize("index", ['{"weight_map": {"a": "mod', "{}", "[]", '{"weight_map": 1}'])
+def test_a_damaged_shard_index_is_named(index):
+    Path("model.safetensors.index.json").write_text(index)
+    with pytest.raises(UserError, match="model.safetensors.index.json is damaged"):
+        hub.weights(Path())
+
+
+def test_a_template_that_is_more_than_fixed_text_is_refused():
+    their_model(template=CHATML.replace("{{ m.role }}", "{{ m.role }} {{ loop.index }}"))
+    with pytest.raises(ValueError, match="chat_template"):
+        imported()
+    with pytest.raises(ValueError, match="neither a model's folder nor a hub name"):
+        imported("no/such/folder")
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@torch.no_grad()
+def test_smollm2(name, capsys):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model, tok, content = imported(name)
+    theirs, their_tok = AutoModelForCausalLM.from_pretrained(name, dtype="float32"), AutoTokenizer.from_pretrained(name)
+    for text in awkward_texts(200, ["12", "  3"]):
+        assert tok.encode(text) == their_tok.encode(text)
+    question = "The capital of France is"
+    if content["chat"]:
+        x = their_tok.apply_chat_template(chat(question), add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    else:
+        x = torch.tensor([their_tok.encode(question)])
+    wanted = theirs.generate(x, max_new_tokens=20, do_sample=False)
+    torch.testing.assert_close(model(wanted)[0], theirs(wanted).logits, atol=1e-3, rtol=0)
+    capsys.readouterr()
+    sample.main(["--ckpt", "model.pt", "--prompt", question, "--temperature", "0", "--max-tokens", "20"])
+    reply = their_tok.decode(wanted[0, x.size(1) * content["chat"] :], skip_special_tokens=True)
+    assert capsys.readouterr().out == reply + "\n" and ("Paris" if content["chat"] else "capital") in reply

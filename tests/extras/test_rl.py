@@ -1,0 +1,190 @@
+import shutil
+import statistics
+from decimal import Decimal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import ROOT, chat, log, prose, random_model, same_bits, weights, write_chats
+from test_from_hf import imported, their_model
+from test_machine import assert_same_run, finish, torchrun
+from test_run import curve, interrupted
+
+from extras import _rollouts, relm, rl
+from extras.shared import post_training
+from support import UserError
+from support.runs import checkpoint
+
+HEADER = "def reward(question, reply, answer):\n    "
+
+
+def write_reward(body="return reply.count(answer)", path="reward.py"):
+    Path(path).write_text(HEADER + body, encoding="utf-8")
+    return path
+
+
+@pytest.fixture
+def flags(trained):
+    shutil.copy(trained / "runs/chat/ckpt_final.pt", "base.pt")
+    chats = write_chats("c.jsonl", [chat(prose(1, i), "o") for i in range(30)])
+    given = "--base base.pt --steps 4 --batch 3 --group 4 --max-tokens 8 --val-frac 0.2 --device cpu --dtype float32"
+    return [*given.split(), "--chats", chats, "--reward", write_reward()]
+
+
+def sampled(tok, temperature=1.0):
+    """Three replies to each of three prompts of different lengths, from a model that often stops."""
+    model = random_model(vocab=len(tok), tied=False, kv_heads=2)
+    model.unembed.weight.data[list(tok.markers.values())] *= 2.5
+    prompts = [tok.render(chat(text), prompt=True)[0] for text in ("a", "the cat sat on the mat", "an owl")]
+    batch = _rollouts.prompt_rows([_rollouts.Task(ids, "", "", None) for ids in prompts], 3, 7, 0).take(np.arange(3))
+    return model, prompts, batch, *_rollouts.roll_out(model, tok, batch, temperature)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_a_batch_of_prompts_gets_the_replies_that_each_gets_alone(tok, temperature):
+    model, prompts, batch, replies, texts = sampled(tok, temperature)
+    for row, points in enumerate(batch["points"].flatten(0, 1)):
+        reply = []
+        while len(reply) < 7 and not set(reply) & set(tok.markers.values()):
+            logits = model(torch.tensor([prompts[row // 3] + reply]))[0][0, -1]
+            below = (logits / (temperature or 1)).softmax(-1).cumsum(-1) < points[len(reply)]
+            reply.append(int(below.sum() if temperature else logits.argmax()))
+        assert replies["y"][row][replies["loss_mask"][row]].tolist() == reply
+        assert texts[row // 3][row % 3] == tok.decode(t for t in reply if t not in tok.markers.values())
+    lengths = replies["loss_mask"].sum(-1)
+    assert model.training and (not temperature or lengths.min() < lengths.max() == 7)
+
+
+@pytest.mark.parametrize("kl", [0, 0.5])
+def test_the_gradient_is_that_of_the_papers_clipped_objective(tok, kl):
+    model, prompts, _, replies, _ = sampled(tok)
+    reference, rewards = random_model(1, vocab=len(tok)), [[1, 0, 0], [2, 2, 2], [0.5, -1, 3]]
+    objective = divergence = 0
+    for row in range(9):
+        prompt, group, reply = prompts[row // 3], rewards[row // 3], replies["y"][row][replies["loss_mask"][row]]
+        advantage = (group[row % 3] - statistics.mean(group)) / (statistics.stdev(group) or 1)
+        ids = torch.tensor([prompt + reply.tolist()])
+        p, p_reference = (
+            (m(ids)[0][0, len(prompt) - 1 : -1] / 2).softmax(-1)[range(len(reply)), reply] for m in (model, reference)
+        )
+        ratio, penalty = p / p.detach(), p_reference / p - (p_reference / p).log() - 1
+        gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+        objective, divergence = objective + (gain - kl * penalty).mean() / 9, divergence + penalty.mean().item() / 9
+    wanted = torch.autograd.grad(-objective, list(model.parameters()))
+    args = rl.Settings(kl=kl, temperature=2)
+    got = rl.grpo_loss(model, replies, torch.tensor(rewards), args, reference if kl else None)
+    got["loss"].backward()
+    torch.testing.assert_close([p.grad for p in model.parameters()], list(wanted), atol=1e-5, rtol=1e-3)
+    assert (got["reward"].item(), got["equal"].item()) == pytest.approx((9.5 / 9, 1 / 3))
+    assert not kl or got["kl"].item() == pytest.approx(divergence, rel=1e-4)
+
+
+def test_sampling_in_mixed_precision_leaves_every_weight_its_gradient(tok):
+    with torch.autocast("cpu", torch.bfloat16):
+        model, _, _, replies, _ = sampled(tok)
+        loss = rl.grpo_loss(model, replies, torch.eye(3), rl.Settings(), None)["loss"]
+    loss.backward()
+    assert all(p.grad is not None and p.grad.any() for p in model.parameters())
+
+
+def test_advantages_by_hand():
+    torch.testing.assert_close(rl.advantages(torch.tensor([[1.0, 0, 0, 0]])), torch.tensor([[1.5, -0.5, -0.5, -0.5]]))
+    assert not rl.advantages(torch.linspace(0.1, 99, 50)[:, None].repeat(1, 7)).any()
+
+
+def test_the_default_reward():
+    numbers = {
+        "7+5=12,4+8=12. It is 632.": "632",
+        "$1,234.50!": "1234.5",
+        "#### -3": "-3",
+        "5-3": "3",
+        "1,2345": "2345",
+    }
+    assert {text: rl.last_number(text) for text in numbers} == {text: Decimal(n) for text, n in numbers.items()}
+    cases = [("so 18.0", "9 * 2\n#### 18"), ("18 or 19", "18"), ("none", "18"), ("none", "none")]
+    assert [rl.same_last_number("", *case) for case in cases] == [1, 0, 0, 0]
+
+
+def test_a_task_is_the_last_reply_and_all_before_it(tok):
+    args = rl.Settings(max_tokens=8, val_frac=0)
+    (task,), _, context = post_training.split_tasks([chat("a", "cat", "the", "owl", "and")], tok, args, 64)
+    assert task[:3] == (tok.render(chat("a", "cat", "the"), prompt=True)[0], "the", "owl")
+    assert context == len(task.prompt) + 8 and tok.decode(task.example[0][task.example[1] == 1]) == "owl<|end|>"
+
+
+def test_a_users_reward_rises(flags, capsys):
+    rl.main([*flags, "--steps", "20", "--lr", "0.01", "--batch", "4"])
+    rewards = [line["reward"] for line in log("runs/rl")]
+    assert sum(rewards[-5:]) > 1.5 * sum(rewards[:5]) and {"length", "equal"} <= log("runs/rl")[0].keys()
+    assert log("runs/rl", "val")[-1]["val_reward"] > log("runs/rl", "val")[0]["val_reward"]
+
+
+def test_equal_rewards_are_named_and_teach_nothing(flags, capsys):
+    write_reward("return 0.3")
+    rl.main(flags)
+    assert capsys.readouterr().err.count("nothing can be learned") == 1
+    assert same_bits(weights("runs/rl"), checkpoint.read("base.pt")["model"])
+
+
+def test_resuming_and_micro_batches_change_nothing(flags, monkeypatch, capsys):
+    flags += ["--kl", "0.1"]
+    rl.main([*flags, "--out", "whole"])
+    assert "nothing can be learned" not in capsys.readouterr().err
+    rl.main([*flags, "--out", "parts", "--micro-batch", "2"])
+    assert_same_run("whole", "parts")
+    interrupted(monkeypatch, 1, lambda: rl.main(flags))
+    write_reward("return 1")
+    with pytest.raises(UserError, match=r"--reward .*reward\.py.* has changed"):
+        rl.main(["--resume"])
+    write_reward()
+    with pytest.raises(UserError, match="--chats .* has changed"):
+        rl.main(["--resume", "--chats", write_chats("other.jsonl", [chat("a", "b")])])
+    rl.main(["--resume"])
+    assert same_bits(weights("whole"), weights("runs/rl")) and curve("whole") == curve("runs/rl")
+
+
+@pytest.mark.parametrize(
+    ("program", "error", "says"),
+    [
+        ("def score(question, reply, answer): return 1", UserError, "needs a function"),
+        ("def reward(reply): return 1", UserError, "needs a function"),
+        (HEADER + "pass", UserError, "gave None"),
+        (HEADER + "return float('nan')", UserError, "gave nan"),
+        (HEADER + "return 1 / 0", ZeroDivisionError, "division"),
+        (HEADER + "return 1 +", SyntaxError, "reward.py"),
+    ],
+)
+def test_a_bad_reward_is_named_and_a_bug_in_it_keeps_its_traceback(flags, program, error, says):
+    Path("reward.py").write_text(program, encoding="utf-8")
+    with pytest.raises(error, match=says):
+        rl.main(flags)
+
+
+def test_other_mistakes_are_named(flags, tok):
+    model = checkpoint.new_model(relm.Config(vocab=len(tok)))
+    checkpoint.save(Path("relm.pt"), model.config, model.state_dict(), tok, 0)
+    mistakes = {"--group 1": "2 or more", "--max-tokens 500": "too long", "--reward no.py": "not a file"}
+    for more, says in (mistakes | {"--compile": "does not apply", "--base relm.pt": "name a GPT"}).items():
+        with pytest.raises(UserError, match=says):
+            rl.main([*flags, *more.split()])
+    with pytest.raises(UserError, match="no reply in --chats has one"):
+        rl.main(flags[:-2])
+
+
+def test_an_imported_model_on_the_default_prompts():
+    their_model("Qwen3")
+    before = imported()[0].state_dict()
+    flags = "--base model.pt --steps 2 --batch 2 --max-tokens 6 --val-frac 0.005 --kl 0.04"
+    rl.main([*flags.split(), "--reward", write_reward("return len(reply)")])
+    assert not same_bits(weights("runs/rl"), before) and checkpoint.load("runs/rl/ckpt_final.pt")[1].imported
+
+
+@pytest.mark.slow
+def test_two_processes_go_on_from_one(flags, monkeypatch):
+    rl.main([*flags, "--out", "alone"])
+    interrupted(monkeypatch, 1, lambda: rl.main(flags))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    finish(torchrun(2, "extras/rl.py", "--resume"))
+    assert_same_run("runs/rl", "alone")
+    assert log("runs/rl", "val")[-1]["val_reward"] == pytest.approx(log("alone", "val")[-1]["val_reward"])

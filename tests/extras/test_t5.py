@@ -1,0 +1,307 @@
+"""T5 against transformers, and the sharded model against the whole one."""
+
+import functools
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import mesh_probe
+import pytest
+import sentencepiece as spm
+import tokenizers
+import torch
+import transformers
+from conftest import ROOT, TAUGHT, chat, prose, same_bits, write_chats
+from safetensors.torch import load_file, save_file
+
+import sample
+from bench.t5 import _PROMPTS, _sensors
+from extras import t5, t5_model
+from support.cli.console import run_script
+
+KINDS = ["original", "gated"]
+GREEDY = sample.Sampling(max_tokens=20, temperature=0)
+
+
+def write_tiny(folder, kind):
+    """A random T5 as transformers saves it. One kind gets a spiece.model, and the other a tokenizer.json."""
+    sizes = {"vocab_size": 64, "d_model": 32, "d_kv": 6, "d_ff": 48, "num_heads": 4, "num_layers": 2}
+    sizes |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 20, "decoder_start_token_id": 0}
+    if kind == "gated":
+        sizes |= {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 3}
+    torch.manual_seed(0)
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes))
+    if kind == "gated":
+        model.lm_head.weight = torch.nn.Parameter(torch.empty(64, 32))
+    for name, p in model.named_parameters():
+        torch.nn.init.normal_(p, mean=p.ndim == 1, std=1.0 if "relative" in name else 0.2)
+    model.save_pretrained(folder)
+    if kind == "gated":
+        tok = tokenizers.SentencePieceUnigramTokenizer()
+        special = {"special_tokens": ["<pad>", "</s>", "<unk>"], "unk_token": "<unk>"}
+        tok.train_from_iterator(prose(200).splitlines(), vocab_size=60, show_progress=False, **special)
+        tok.save(str(folder / "tokenizer.json"))
+    else:
+        options = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, "hard_vocab_limit": False, "minloglevel": 2}
+        with (folder / "spiece.model").open("wb") as file:
+            lines = iter(prose(200).splitlines())
+            spm.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=file, vocab_size=60, **options)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return {kind: write_tiny(tmp_path_factory.mktemp(kind), kind) for kind in KINDS}
+
+
+def ours(folder, **changes):
+    return t5.Pretrained(folder, t5.Mesh("cpu"), **changes)
+
+
+@functools.lru_cache(maxsize=2)
+def theirs(folder):
+    return transformers.T5ForConditionalGeneration.from_pretrained(folder)
+
+
+def inputs():
+    """Longer than the farthest bucket, and padded with ids that would matter if they were seen."""
+    torch.manual_seed(1)
+    return torch.randint(64, (3, 37)), torch.arange(37) < torch.tensor([[37], [1], [12]]), torch.randint(64, (3, 29))
+
+
+def torchrun(processes, *arguments):
+    """The standard output of a run that succeeds."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    env = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "PYTHONPATH": ROOT}
+    command = [*launcher, "--nproc-per-node", *map(str, [processes, *arguments])]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", env=os.environ | env, timeout=200)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def refused(main, flags, capsys):
+    """The one short message with which a command stops."""
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as stop:
+        run_script(lambda: main(flags))
+    out, err = capsys.readouterr()
+    err = err[err.index("error: ") :]  # before it may stand the account of the chats that were read
+    assert stop.value.code == 1 and len(err.splitlines()) <= 2 and not out
+    return err
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("chunk", [256, 7, 1])
+def test_the_logits_are_those_of_transformers_whatever_the_chunk(tiny, kind, chunk):
+    model, wanted = ours(tiny[kind], chunk=chunk, dropout=0.0).model, theirs(tiny[kind])(*inputs()).logits
+    for training in (False, True):  # the fused kernel, and the plain form
+        with torch.no_grad():
+            torch.testing.assert_close(model.train(training)(*inputs()), wanted, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("micro_batch", [1, None])
+def test_the_loss_and_its_clipped_gradients_are_those_of_transformers(tiny, kind, micro_batch):
+    loaded, reference = ours(tiny[kind], dropout=0.0, chunk=4), theirs(tiny[kind])
+    (source, mask), (labels, real) = (loaded.mesh._padded(side) for side in zip(*mesh_probe.BATCH, strict=True))
+    reference.zero_grad()
+    loss = reference(source, mask, labels=labels.masked_fill(~real, -100)).loss
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 1.0)
+    assert t5._backward(loaded, mesh_probe.BATCH, micro_batch) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
+    loaded.model.load_state_dict({name: p.grad for name, p in loaded.model.named_parameters()})
+    wanted = {name: p.grad for name, p in reference.named_parameters()}
+    torch.testing.assert_close(t5_model.to_hugging_face(loaded.model), wanted, atol=1e-5, rtol=1e-3)
+
+
+def test_chunks_bound_the_memory_of_training(tiny):
+    def largest(chunk):
+        model, x, kept = ours(tiny["original"], chunk=chunk).model.train(), torch.ones(1, 400, dtype=torch.long), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
+            model(x, x, x)
+        return max(kept)
+
+    assert largest(400) == 4 * 400 * 400 and largest(50) < 4 * 50 * 400
+
+
+def test_a_recomputed_chunk_drops_what_it_dropped_before(tiny):
+    """Then the gradient is the slope of the very function that the forward pass computed."""
+    model = ours(tiny["gated"], chunk=8, dropout=0.3).model.double().train()
+    weight = model.encoder.blocks[0].attn.qkv.weight
+
+    def loss():
+        return model(*inputs()).square().mean()  # `inputs` seeds the dropout too
+
+    loss().backward()
+    with torch.no_grad():
+        before = loss()
+        weight += 1e-8 * weight.grad
+        assert (loss() - before).item() / 1e-8 == pytest.approx(weight.grad.square().sum().item(), rel=1e-3)
+
+
+def test_shard_dropout_keeps_the_mean_and_is_fresh_each_time():
+    dropout, x = t5_model._ShardDropout(0.25), torch.ones(100_000)
+    first, second = dropout(x), dropout(x)
+    assert abs((first == 0).float().mean() - 0.25) < 0.01 and abs(first.mean() - 1) < 0.02
+    assert not torch.equal(first, second) and dropout.eval()(x) is x
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@torch.no_grad()
+def test_the_cache_gives_the_same_logits_and_greedy_text(tiny, kind):
+    loaded, (source, mask, x) = ours(tiny[kind], chunk=4), inputs()
+    memory, cache = loaded.model.encode(source, mask), loaded.model.new_cache()
+    steps = [loaded.model.decode(part, memory, mask, cache) for part in x.split([3, 1, 1, 10, 1, 13], 1)]
+    torch.testing.assert_close(torch.cat(steps, 1), loaded.model(source, mask, x), atol=1e-4, rtol=1e-4)
+    sources = [loaded.encode(prose(1 + i % 3, i)) for i in range(5)]
+    write = functools.partial(theirs(tiny[kind]).generate, max_new_tokens=20, use_cache=False)
+    alone = [write(torch.tensor([ids]))[0].tolist() for ids in sources]
+    assert loaded.generate(sources, GREEDY) == [loaded.decode(ids) for ids in alone]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_weights_come_back_exactly_and_load_in_transformers(tiny, kind):
+    shutil.copytree(tiny[kind], "in")
+    weights = load_file(Path(tiny[kind], "model.safetensors"))
+    weights["encoder.embed_tokens.weight"] = weights["shared.weight"].clone()  # as in older files
+    weights["decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"] = torch.randn(8, 4)
+    save_file(weights, "in/model.safetensors")
+    ours("in").save(Path("out"))
+    assert same_bits(load_file("out/model.safetensors"), weights)
+    assert json.loads(Path("out/config.json").read_bytes()) == json.loads(Path("in/config.json").read_bytes())
+    reloaded = transformers.T5ForConditionalGeneration.from_pretrained("out")
+    assert torch.equal(reloaded(*inputs()).logits, theirs(tiny[kind])(*inputs()).logits)
+
+
+def test_fine_tuning_teaches_every_reply_of_a_conversation(tiny, capsys):
+    flags = ["--chats", write_chats("c.jsonl", TAUGHT), "--steps", "80", "--batch", "8", "--lr", "0.01"]
+    t5.main(["finetune", tiny["gated"], *flags, "--dropout", "0", "--out", "tuned"])
+    later = "user: the owl assistant: flew under the moon user: and then"
+    t5.main(["generate", "tuned", "--prompt", "the cat", "--prompt", later, "--prompt", "a dog"])
+    assert capsys.readouterr().out == "sat on the mat\nsat quietly\nran and ran\n"
+
+
+def test_a_seed_repeats_a_run_and_a_draw(tiny, capsys):
+    for out, seed in [("a", "1"), ("b", "1"), ("c", "2")]:
+        flags = ["--chats", write_chats("c.jsonl", TAUGHT), "--steps", "2", "--out", out, "--seed", seed]
+        t5.main(["finetune", tiny["original"], *flags])
+        t5.main(["generate", tiny["gated"], "--prompt=cat", "--temperature=1", "--max-tokens=9", "--seed", seed])
+    a, b, c = (load_file(f"{out}/model.safetensors") for out in "abc")
+    drawn = capsys.readouterr().out.splitlines()
+    assert same_bits(a, b) and not same_bits(a, c) and drawn[0] == drawn[1] != drawn[2]
+
+
+def test_a_reply_of_weight_0_is_only_context():
+    turns = chat("hi", "wrong", "again", "right")
+    turns[1]["weight"] = 0
+    pairs, replies = t5._pairs(SimpleNamespace(encode=list, _unknown=None), [turns], 100)
+    assert replies == ["right"] and "wrong" in "".join(pairs[0][0])
+
+
+def test_what_is_cut_left_out_or_unwritable_is_counted(tiny, capsys):
+    loaded, long = ours(tiny["original"]), "cat " + "owl " * 50 + "dog"
+    pairs, replies = t5._pairs(loaded, [chat(long, "sat"), chat("a", long), chat("a", "{owl}")], 15)
+    assert replies == ["sat", "{owl}"] and len(pairs[0][0]) == 15
+    assert re.fullmatch("cat owl.*owl dog", loaded.decode(pairs[0][0]))
+    said = capsys.readouterr().err
+    assert "1 prompts cut in the middle, 1 replies left out" in said and "1 of 2 replies hold characters" in said
+
+
+@pytest.mark.parametrize(
+    ("flags", "says"),
+    [
+        ("", "required: command"),
+        ("generate t5", "--prompt"),
+        ("generate ./nope/x --prompt a", "neither a model's folder"),
+        ("generate t5 --prompt a --mesh 1,2", "torchrun --nproc-per-node 2"),
+        ("generate llama --prompt a", "not that of an original or a Flan T5"),
+        ("generate deeper --prompt a", "it has no encoder.block.2"),
+        ("generate mute --prompt a", "no readable tokenizer"),
+        ("finetune t5 --chats nope.csv --out new", "nope.csv does not exist"),
+        ("finetune t5 --chats c.jsonl --out t5", "already in use"),
+        ("finetune t5 --chats c.jsonl --out text.txt", "already in use"),
+        ("finetune t5 --chats c.jsonl --out text.txt/new", "text.txt: " if sys.platform == "win32" else "text.txt/new"),
+        ("finetune t5 --chats c.jsonl --out new --context 1", "larger --context"),
+    ],
+)
+def test_a_mistake_gets_one_short_message(tiny, flags, says, capsys):
+    for name, change in {"t5": {}, "mute": {}, "llama": {"model_type": "llama"}, "deeper": {"num_layers": 3}}.items():
+        config = Path(shutil.copytree(tiny["original"], name), "config.json")
+        config.write_text(json.dumps(json.loads(config.read_bytes()) | change))
+    Path("mute/spiece.model").write_text("cut short")
+    write_chats("c.jsonl", TAUGHT)
+    assert says in refused(t5.main, flags.split(), capsys) and not Path("new").exists()
+
+
+def test_a_run_that_diverges_saves_nothing(tiny):
+    with pytest.raises(ValueError, match="not finite"):
+        t5.main(["finetune", tiny["gated"], "--chats", write_chats("c.jsonl", TAUGHT), "--out", "x", "--lr", "1e30"])
+    assert not list(Path("x").iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lines", [1, 2])
+def test_a_mesh_computes_what_one_process_does(tiny, lines, capsys):
+    write_chats("chats.jsonl", [chat(prose(1 + i % 3, i), prose(1, -i)) for i in range(20)])
+    printed = torchrun(2 * lines, ROOT / "tests/mesh_probe.py", f"{lines},2", *tiny.values())
+    for folder in tiny.values():
+        whole = mesh_probe.measure(folder, t5.Mesh("cpu"))
+        ranks = [torch.load(f"{rank}.pt")[folder] for rank in range(2 * lines)]
+        for rank, seen in enumerate(ranks):
+            for key in ("logits", "loss", "gradients"):
+                torch.testing.assert_close(seen[key], whole[key], atol=2e-5, rtol=1e-4)
+            assert seen["exchanges"] == {"gloo:all_reduce": sum("_norm" in name for name in whole["held"])}
+            assert_holds_only_its_share(seen, whole, rank % 2, load_file(Path(folder, "model.safetensors")))
+        assert_dropout_differs_only_where_the_shards_do(*ranks[:2])
+        saved = Path("saved-2", Path(folder).name)
+        assert same_bits(*(load_file(Path(place, "model.safetensors")) for place in (saved, folder)))
+    mesh_probe.commands(tiny["gated"], "alone", "--device", "cpu")
+    assert printed == capsys.readouterr().out and len(printed.splitlines()) == 4
+    tuned, alone = load_file("tuned/model.safetensors"), load_file("alone/model.safetensors")
+    torch.testing.assert_close(tuned, alone, atol=1e-4, rtol=0)  # a tenth of one step
+
+
+def assert_holds_only_its_share(seen, whole, shard, original):
+    for name, size in whole["bytes"].items():
+        replicated = "norm" in name or name in ("embed.weight", "unembed.weight")
+        assert seen["bytes"][name] == (size if replicated else size // 2), name
+    q, k, v = (original[f"encoder.block.1.layer.0.SelfAttention.{part}.weight"].view(4, 6, 32) for part in "qkv")
+    heads = [part[head] for head in (2 * shard, 2 * shard + 1) for part in (q, k, v)]
+    assert torch.equal(seen["held"]["encoder.blocks.1.attn.qkv.weight"], torch.cat(heads))
+
+
+def assert_dropout_differs_only_where_the_shards_do(a, b):
+    assert torch.equal(a["dropped logits"], b["dropped logits"]) and not torch.equal(a["dropped logits"], a["logits"])
+    for name, (live, kept) in a["masks"].items():
+        both = live & b["masks"][name][0]
+        agree = (kept == b["masks"][name][1])[both].float().mean()
+        assert 0.3 < agree < 0.7 if re.search("attn|cross|ffn", name) else agree == 1, name
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
+@torch.no_grad()
+def test_a_real_model_equals_transformers(name, capsys):
+    loaded, reference, tok = ours(name), theirs(name), transformers.AutoTokenizer.from_pretrained(name)
+    prompts = [*_PROMPTS, "The <extra_id_0> walks in <extra_id_1> park", " Is a  café\nopen at 9½? {語} "]
+    batch = tok(prompts, padding=True, return_tensors="pt")
+    assert [loaded.encode(prompt) for prompt in prompts] == tok(prompts)["input_ids"]
+    written = reference.generate(**batch, max_new_tokens=30)
+    logits = loaded.model(batch["input_ids"], batch["attention_mask"], written)
+    assert (logits - reference(**batch, decoder_input_ids=written).logits).abs().max() < 1e-3
+    t5.main(["generate", name, "--max-tokens", "30", "--device", "cpu", *(f"--prompt={text}" for text in prompts)])
+    assert capsys.readouterr().out.splitlines() == tok.batch_decode(written, skip_special_tokens=True)
+    loaded.save(Path("out"))
+    assert same_bits(load_file("out/model.safetensors"), t5._hub.weights(t5._hub.folder(name)))
+
+
+@pytest.mark.real
+def test_a_real_model_learns_a_mapping_that_it_has_never_seen(capsys):
+    chats = write_chats("sensors.jsonl", [chat(*row) for row in _sensors(2000)])
+    t5.main(["finetune", "google/flan-t5-small", "--chats", chats, "--out", "tuned", "--steps", "60"])
+    assert float(re.search(r"exact match: ([\d.]+)%", capsys.readouterr().out)[1]) >= 80

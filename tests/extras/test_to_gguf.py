@@ -1,0 +1,137 @@
+import contextlib
+import json
+import shutil
+import socket
+import subprocess
+import time
+import urllib.request
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import TAUGHT, chat, write_chats
+from test_from_hf import imported, their_model
+from test_model import ids
+from test_to_hf import AWKWARD, CORPUS, WITH_TOOLS, awkward_texts, save
+
+import sample
+from extras import to_gguf
+from support import chats
+from support.runs import checkpoint
+from tokenizer import Tokenizer
+
+
+@contextlib.contextmanager
+def served(path="model.pt", dtype="float32"):
+    """Real llama.cpp on the exported file, as a function from a route and a request to the answer."""
+    if not shutil.which("llama-server"):
+        pytest.skip("llama.cpp is missing: put llama-server on the PATH, or install micromamba")
+    to_gguf.main([str(path), "--out", f"{dtype}.gguf", "--dtype", dtype])
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = f"llama-server -m {dtype}.gguf --host 127.0.0.1 --port {port} -ctk f32 -ctv f32 -fa off -np 1 -t 1"
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def ask(route, **body):
+        headers, data = {"Content-Type": "application/json"}, json.dumps(body).encode() if body else None
+        with direct.open(urllib.request.Request(f"http://127.0.0.1:{port}/{route}", data, headers), timeout=60) as got:
+            return json.load(got)
+
+    with open("server.log", "wb") as log, subprocess.Popen(command.split(), stdout=log, stderr=log) as server:
+        try:
+            for _ in range(600):
+                assert server.poll() is None, Path("server.log").read_text(errors="replace")[-2000:]
+                with contextlib.suppress(OSError):
+                    ask("health")
+                    break
+                time.sleep(0.1)
+            yield ask
+        finally:
+            server.kill()
+
+
+def assert_same_ids(ask, tok, texts):
+    for text in texts:
+        assert ask("tokenize", content=text)["tokens"] == tok.encode(text), text
+    for text in AWKWARD[:4]:
+        turns = chat(text, text, text)
+        prompt = ask("apply-template", messages=turns)["prompt"]
+        assert ask("tokenize", content=prompt, add_special=True)["tokens"] == tok.render(turns, prompt=True)[0]
+
+
+@pytest.mark.real
+def test_llama_cpp_renders_parts_tool_calls_and_roles_as_the_reader_does(tok):
+    save(tok, is_chat=True)
+    [ours] = chats.read(write_chats("c.jsonl", [WITH_TOOLS]))
+    with served() as ask:
+        prompt = ask("apply-template", messages=WITH_TOOLS)["prompt"]
+    assert prompt == tok.decode(tok.render(ours, prompt=True)[0])
+
+
+def assert_same_chances(ask, model):
+    x = ids(1, 70, vocab=256) + 3
+    wanted = model(x)[0][0, -1].log_softmax(-1)
+    found = ask("completion", prompt=x[0].tolist(), n_predict=3, temperature=0, n_probs=8, grammar='root ::= "a"')
+    top = found["completion_probabilities"][0]["top_logprobs"]
+    assert {t["id"] for t in top} == set(wanted.topk(8).indices.tolist())
+    assert [t["logprob"] for t in top] == pytest.approx([wanted[t["id"]].item() for t in top], abs=2e-3)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(("kind", "qk_norm", "tied"), [("bpe", True, False), ("char", False, True)])
+def test_llama_cpp_gives_the_same_ids_and_chances(kind, qk_norm, tied):
+    tok = Tokenizer.train(CORPUS, 420, kind)
+    model = save(tok, is_chat=kind == "bpe", qk_norm=qk_norm, tied=tied, kv_heads=2, head_size=16, rope_base=500.0)
+    with served() as ask:
+        assert_same_ids(ask, tok, awkward_texts(200))
+        assert_same_chances(ask, model)
+
+
+@pytest.mark.real
+def test_an_imported_model_in_llama_cpp():
+    their_model()
+    model, tok, _ = imported()
+    with served() as ask:
+        assert_same_ids(ask, tok, awkward_texts(200))
+        assert_same_chances(ask, model)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("dtype", ["float32", "float16", "q8_0"])
+def test_the_server_gives_the_taught_reply_and_stops(trained, dtype):
+    with served(trained / "runs/chat/ckpt_final.pt", dtype) as ask:
+        for taught in TAUGHT:
+            reply = ask("v1/chat/completions", messages=taught[:3], temperature=0, max_tokens=30)["choices"][0]
+            assert (reply["message"]["content"], reply["finish_reason"]) == (taught[3]["content"], "stop")
+
+
+@pytest.mark.real
+def test_smollm2_in_llama_cpp():
+    model, tok, _ = imported("HuggingFaceTB/SmolLM2-135M-Instruct")
+    question = chat("What is the capital of France?")
+    how = sample.Sampling(max_tokens=20, temperature=0)
+    ours = "".join(sample.stream(model, tok, tok.render(question, prompt=True)[0], how))
+    with served() as ask:
+        assert_same_ids(ask, tok, awkward_texts(200, ["12", "  3"]))
+        reply = ask("v1/chat/completions", messages=question, temperature=0, max_tokens=20)["choices"][0]
+    assert reply["message"]["content"] == ours and "Paris" in ours
+
+
+@pytest.mark.parametrize(("dtype", "error"), [("float32", 0), ("float16", 1e-3), ("Q8_0", 1e-2)])
+def test_the_file_holds_the_weights(tok, dtype, error):
+    import gguf
+
+    model = save(tok, ffn_width=48)  # no multiple of 32
+    to_gguf.main(["model.pt", "--out", "model.gguf", "--dtype", dtype])
+    tensors = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader("model.gguf").tensors}
+    block = model.blocks[1]
+    for name, ours in [("attn_v", block.attn.qkv.weight[64:]), ("ffn_down", block.ffn.down.weight)]:
+        torch.testing.assert_close(torch.tensor(tensors[f"blk.1.{name}.weight"]), ours, atol=error, rtol=0)
+    assert sum(t.size for t in tensors.values()) == model.num_params()
+
+
+def test_a_unigram_tokenizer_is_refused():
+    save(Tokenizer.train(CORPUS, 400, "unigram"))
+    with pytest.raises(ValueError, match="unigram"):
+        to_gguf.main(["model.pt", "--out", "model.gguf"])
+    assert not Path("model.gguf").exists() and checkpoint.load("model.pt")

@@ -1,0 +1,127 @@
+import io
+import random
+from pathlib import Path
+
+import pytest
+import sentencepiece as spm
+import torch
+from conftest import TAUGHT, chat, prose, random_model, write_chats
+from test_model import ids
+
+from extras import to_hf
+from support import chats
+from support.runs import checkpoint
+from tokenizer import Tokenizer
+
+CORPUS = [prose(800), "def f(x):\n    if x:\n        return  x\n" * 30, "ㅋㅋㅋㅋㅋ 하하하 ===== <0x41> aaaaaa\n" * 30]
+AWKWARD = [
+    "hi",
+    " hi",
+    "\nhi",
+    "  a    b \n\n",
+    "if x:\r\n\ty\n",
+    "x² ﬁ Ａ ㅋㅋㅋ",
+    "é 🦉 語",
+    "<0x41>",
+    "a" * 11,
+    " " * 13,
+]
+
+CALLS = [
+    {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"town": "Owlby", "days": [1, 2]}'}},
+    {"id": "2", "type": "function", "function": {"name": "say", "arguments": {"text": 'é <"a">'}}},
+]
+WITH_TOOLS = [
+    {"role": "developer", "content": "Be brief."},
+    {"role": "user", "content": [{"type": "text", "text": "the owl"}, {"type": "text", "text": "and then"}]},
+    {"role": "assistant", "content": None, "tool_calls": CALLS},
+    {"role": "tool", "content": "Rain", "tool_call_id": "1"},
+    {"role": "assistant", "content": "Once more.", "tool_calls": CALLS[:1]},
+    {"role": "tool", "content": "Sun", "tool_call_id": "1"},
+]
+
+
+def awkward_texts(count, extra=()):
+    rng, bits = random.Random(0), [*AWKWARD, *prose(9).split(" "), " ", " ", "=", "하", *extra]
+    return AWKWARD + ["".join(rng.choices(bits, k=rng.randint(1, 8))) for _ in range(count)]
+
+
+def save(tok, path="model.pt", is_chat=False, **config):
+    model = random_model(vocab=len(tok), **config)
+    checkpoint.save(Path(path), model.config, model.state_dict(), tok, 0, chat=is_chat)
+    return model
+
+
+def users_tokenizer(**options):
+    model = io.BytesIO()
+    settings = {"model_type": "bpe", "vocab_size": 330, "byte_fallback": True, "minloglevel": 2} | options
+    spm.SentencePieceTrainer.train(sentence_iterator=iter(prose(800).splitlines()), model_writer=model, **settings)
+    return Tokenizer.from_sentencepiece(model.getvalue())
+
+
+def exported(path="model.pt", out="hf"):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    to_hf.main([str(path), "--out", out])
+    return AutoModelForCausalLM.from_pretrained(out), AutoTokenizer.from_pretrained(out)
+
+
+@pytest.mark.parametrize("kind", ["bpe", "char", "llama's"])
+def test_the_same_ids_on_awkward_text(kind):
+    if kind == "llama's":
+        tok = users_tokenizer(normalization_rule_name="identity", remove_extra_whitespaces=False)
+    else:
+        tok = Tokenizer.train(CORPUS, 420, kind)
+    save(tok)
+    theirs = exported()[1]
+    for text in awkward_texts(300, ["\u2581", "<unk>", "\0"]):
+        assert theirs.encode(text) == [tok["<|endoftext|>"], *tok.encode(text)], text
+        assert theirs.decode(tok.encode(text)) == tok.decode(tok.encode(text))
+    for text in AWKWARD:
+        turns = [{"role": "system", "content": text}, *chat(text, text, text), {"role": "tool", "content": text}]
+        assert theirs.apply_chat_template(turns, add_generation_prompt=True)["input_ids"] == tok.render(turns, True)[0]
+
+
+@pytest.mark.parametrize("qk_norm", [True, False])
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_same_logits(tok, qk_norm, tied):
+    model, x = save(tok, qk_norm=qk_norm, tied=tied, kv_heads=2, head_size=16, rope_base=500.0), ids(2, 70)
+    torch.testing.assert_close(exported()[0](x).logits, model(x)[0], atol=1e-4, rtol=1e-4)
+
+
+def test_the_pipeline_gives_the_taught_reply_after_one_start_token(trained):
+    from transformers import pipeline
+
+    theirs = exported(trained / "runs/chat/ckpt_final.pt")[1]
+    for taught in TAUGHT:
+        said = pipeline("text-generation", "hf")(taught[:3], do_sample=False, max_new_tokens=30)[0]["generated_text"]
+        assert said == taught
+    twice_encoded = theirs.encode(theirs.apply_chat_template(TAUGHT[0], tokenize=False))
+    assert twice_encoded.count(theirs.bos_token_id) == 1 and "parameters" in Path("hf/README.md").read_text()
+
+
+def test_a_default_system_text_stays_text(tok):
+    tok = Tokenizer(tok.spec | {"chat": tok.spec["chat"] | {"system": "{{ 7*7 }} {% x %} \"'\\n\n🦉"}})
+    save(tok, is_chat=True)
+    assert exported()[1].apply_chat_template(chat("hi"))["input_ids"] == tok.render(chat("hi"))[0]
+
+
+def test_the_template_renders_parts_tool_calls_and_roles_as_the_reader_does(tok):
+    tok = Tokenizer(tok.spec | {"chat": tok.spec["chat"] | {"system": "The default."}})
+    save(tok, is_chat=True)
+    theirs, [ours] = exported()[1], chats.read(write_chats("c.jsonl", [WITH_TOOLS]))
+    assert theirs.apply_chat_template(WITH_TOOLS, tokenize=False) == tok.decode(tok.render(ours)[0])
+    with pytest.raises(Exception, match="only text"):
+        theirs.apply_chat_template([{"role": "user", "content": [{"type": "image"}]}])
+
+
+def test_what_cannot_be_exact_is_refused_and_leaves_nothing():
+    save(users_tokenizer())
+    with pytest.raises(ValueError, match="normalises text"):
+        exported()
+    save(Tokenizer.train(CORPUS, 420, "unigram"))
+    with pytest.raises(ValueError, match="unigram"):
+        exported()
+    assert sorted(path.name for path in Path().iterdir()) == ["model.pt", "text.txt"]
+    with pytest.raises(ValueError, match="nothing is overwritten"):
+        exported(out=".")

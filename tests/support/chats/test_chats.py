@@ -1,0 +1,288 @@
+import json
+import os
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from conftest import ROOT, chat, script
+
+from support import UserError, chats
+from support.files import tables
+
+HI = chat("hi", "Hello, é")
+
+
+def read(content, name="c.jsonl"):
+    text = content if isinstance(content, (str, bytes)) else json.dumps(content)
+    Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return chats.read(name)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": HI},
+        HI,
+        {"Messages": [{"Role": "USER", "Content": [{"type": "text", "text": "hi"}]}, HI[1]]},
+        {"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "Hello, é"}]},
+        {"instruction": "hi", "input": "", "output": "Hello, é"},
+        {"instruction": "hi", "context": None, "response": "Hello, é", "category": "x"},
+        {"prompt": "hi", "completion": "Hello, é"},
+        {"prompt": HI[:1], "completion": HI[1:]},
+        {" Question": "hi", "ANSWER": "Hello, é"},
+        {"Q": "hi", "A": "Hello, é", "label": 0},
+        {"prompt": "hi", "completion": "Hello, é", "label": True},
+        {"prompt": "hi", "response": "Hello, é", "options": {"temperature": 0}},
+        {"prompt": repr(HI[:1]), "completion": json.dumps(HI[1:])},
+        {"messages": f"[{HI[0]!r}\n {HI[1]!r}]"},
+        {"messages": [turn | {"content": [{"type": "text", "value": turn["content"]}]} for turn in HI]},
+        {"contents": [{"role": "user", "parts": [{"text": "hi"}]}, {"role": "model", "parts": ["Hello, é"]}]},
+        {"conversation": [{"input": "hi", "output": "Hello, é"}]},
+        {"instruction": "hi", "instances": [{"input": "", "output": "Hello, é"}]},
+    ],
+)
+def test_each_shape_as_lines_and_as_an_array(row):
+    assert (
+        read(f"{json.dumps(row)}\n\n{json.dumps(row)}") == read(json.dumps([row, row], indent=1), "c.json") == [HI, HI]
+    )
+
+
+def test_inputs_and_passages_join_the_prompt():
+    assert read({"instruction": "Add", "input": "1 1", "output": 2}) == [chat("Add\n\n1 1", "2")]
+    expected = [chat("Owls fly.\n\nWho?", "Owls")]
+    qas = [{"question": "Who?", "answers": [{"text": "Owls"}, {"text": "x"}]}, {"question": "Why?", "answers": []}]
+    assert read({"data": [{"paragraphs": [{"context": "Owls fly.", "qas": qas}]}]}, "c.json") == expected
+    flat = {"context": "Owls fly.", "question": "Who?", "answers": {"text": ["Owls", "x"], "answer_start": [0, 1]}}
+    pq.write_table(pa.Table.from_pylist([flat]), "c.parquet")
+    assert read(flat) == chats.read("c.parquet") == expected
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'Q,A\nhi,"Hello, é"\n',
+        "\ufeffMy FAQ;\r\n\r\nquestion;Answer\r\n;\r\nhi;Hello, é\r\n\r\n",
+        "sep=;\nid;Q;A;\n1;hi;Hello, é;\n",
+        'question, answer\nhi, "Hello, é"',
+        "prompt\tcompletion\nhi\tHello, é\n".encode("utf-16"),
+        'messages\n"' + json.dumps(HI).replace('"', '""') + '"\n',
+    ],
+    ids=range(6),
+)
+def test_tables_however_saved(content):
+    assert read(content, "c.csv") == [HI]
+
+
+def test_quotes_in_a_tsv_are_text_unless_they_quote_the_cell():
+    assert read('q\ta\n"Hi" she said\tyes\n', "c.tsv") == [chat('"Hi" she said', "yes")]
+    assert read('q\ta\n"two\nlines"\tyes\n', "c.tsv") == [chat("two\nlines", "yes")]
+
+
+def test_tool_calls_are_learned_and_their_results_are_not(tok):
+    call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"x": 1}'}}
+    turns = [
+        HI[0],
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "2"},
+        HI[1],
+    ]
+    ids, mask = tok.render(read({"messages": turns})[0])
+    learned = tok.decode(i for i, learn in zip(ids, mask, strict=True) if learn)
+    assert learned == '{"name": "add", "arguments": {"x": 1}}<|end|>Hello, é<|end|>' and "2<|end|>" in tok.decode(ids)
+
+
+def test_what_is_skipped_is_counted(capsys):
+    rows = [{"messages": HI}, {"messages": [HI[0], {"role": "assistant"}]}, {"q": "hi", "a": None}]
+    assert read("\n".join(map(json.dumps, rows))) == [HI]
+    assert "skipped 2: no reply (the first is c.jsonl, line 2)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "says"),
+    [
+        ("c.jsonl", '{"q": "a", "a": "b"}\n\n{"q": "a", "a"\n{"q": "a", "a": "b"}', "line 3: broken JSON"),
+        ("c.json", '[\n{"q": "a", "a": "b"},\n{"q": oops}]', "line 3: broken JSON"),
+        ("c.json", '[\n{"q": "a", "a": "b"},\n', "never closed"),
+        ("c.json", '[\n{"q": "a", "a": "b"},\n{"x": 1}]', "line 3: this row has the keys x"),
+        ("c.jsonl", '{"messages": [{"role": "cat", "content": "x"}]}', "line 1: a turn has the role 'cat'"),
+        ("c.jsonl", '{"messages": "hi"}', "line 1: the turns must be a list"),
+        ("c.jsonl", '{"q": ' + "[" * 101 + "]" * 101 + "}", "100 levels"),
+        ("c.jsonl", '{"q": ' + "[" * 99_999, "100 levels"),
+        ("c.csv", "q,a\nx,y\nx,y,z\n", "line 3: 3 cells under 2 columns"),
+        ("c.csv", 'q,a\nx,"y\nx,y\n', "line 2: broken row"),
+        ("c.csv", "name,age\nx,1\n", "no header with"),
+        ("c.csv", "q,a\n", "no conversation"),
+        ("c.csv", "id,role,content\n1,user,hi\n", "\n.*one turn in each row"),
+        ("c.json", json.dumps([t | {"conversation_id": i} for i in (1, 2) for t in HI]), "several conversation_ids"),
+        ("c.json", '[{"mapping": {}, "current_node": "a"}]', "\n.*ChatGPT export"),
+        ("c.jsonl", '{"message_tree_id": "1", "prompt": {}}', "\n.*OpenAssistant"),
+        ("c.json", '{"messages": [{"from": "Olive", "text": "hi"}]}', "Telegram"),
+        ("c.jsonl", repr({"messages": HI}), "how Python prints"),
+        ("c.jsonl", '{"q": ["a", "b"], "a": ["c", "d"]}\n' * 2, "line 1: 'q' holds 2 texts"),
+        ("c.json", '{"q": {"1": "b"}, "a": {"0": "c", "1": "d"}}', "'q' holds a whole column"),
+    ],
+    ids=range(20),
+)
+def test_a_broken_row_is_named(name, content, says):
+    with pytest.raises(ValueError, match=f"{name}.*{says}"):
+        read(content, name)
+
+
+def test_a_row_past_the_limit(monkeypatch):
+    monkeypatch.setattr(tables, "MAX_ROW", 50)
+    with pytest.raises(ValueError, match="line 1: a row is limited"):
+        read({"q": "x" * 50, "a": "y"})
+
+
+@pytest.mark.parametrize("console", ["utf-8", "ascii"])
+def test_the_command_prints_what_reads_back_the_same(console):
+    found = read({"q": "hi\x1b\x9b", "a": "語"})
+    env = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONIOENCODING": console}
+    assert read(script("support/chats/__init__.py", "c.jsonl", env=env).stdout, "again.jsonl") == found
+
+
+def test_shapes_that_are_easy_to_misread():
+    assert read({"prompt": "hi", "completion": HI[1:]}) == read({"prompt": HI[:1], "completion": "Hello, é"}) == [HI]
+    assert read({"question": "Add", "input": "1 1", "answer": 0}) == [chat("Add\n\n1 1", "0")]
+    assert read([{"role": "doctor", "q": "hi", "a": "Hello, é"}], "c.json") == [HI]
+    assert read([dict(reversed(turn.items())) for turn in HI], "c.json") == [HI]
+    cell = "{'text': array(['Owls'], dtype=object), 'answer_start': array([0], dtype=int32)}"
+    assert read(f'question,answers\nWho?,"{cell}"\n', "c.csv") == [chat("Who?", "Owls")]
+
+
+def lines(*rows):
+    return "\n".join(map(json.dumps, rows))
+
+
+def corrected(good="Four."):
+    turns = chat("2+2?", "WRONG", "Again?", good)
+    return [turns[0], turns[1] | {"weight": 0}, *turns[2:]]
+
+
+@pytest.mark.parametrize(
+    "mark",
+    [
+        {"weight": 0},
+        {"train": False},
+        {"loss": "False"},
+        {"loss_weight": 0.0},
+        {"masked": True},
+        {"train_detail": [{"begin_offset": 0, "end_offset": 2, "train": False}]},
+        {"content": [{"type": "text", "text": "WRONG", "train": False}]},
+    ],
+)
+def test_a_marked_reply_is_only_context(mark):
+    user, wrong, again, right = chat("2+2?", "WRONG", "Again?", "Four.")
+    [found] = read({"messages": [user | {"weight": 0}, wrong | mark, again, right | {"weight": 1}]})
+    assert found == corrected() and type(found[1]["weight"]) is int
+
+
+def test_a_reply_inside_the_prompt_is_only_context():
+    assert read({"prompt": chat("2+2?", "WRONG", "Again?"), "completion": "Four."}) == [corrected()]
+
+
+@pytest.mark.parametrize(
+    ("row", "why"),
+    [
+        ({"messages": HI, "label": False}, "a row that is marked as bad"),
+        ({"q": "hi", "a": "no", "label": "FALSE"}, "a row that is marked as bad"),
+        ({"messages": [HI[0], HI[1] | {"weight": 0}]}, "no reply that is to be learned"),
+        ({"prompt": "hi", "chosen": {"from": "gpt"}, "rejected": "no"}, "no reply"),
+        ({"messages": HI, "images": ["owl.jpg"]}, "an image"),
+        ({"messages": [HI[0] | {"content": [{"type": "image_url"}]}, HI[1]]}, "content that is not text"),
+        ({"messages": [{"role": "user", "prompt": "hi"}, HI[1]]}, "no question"),
+        ({"prompt": "[{'role': 'user', 'content': 'h", "completion": "x"}, "a list of turns that is cut short"),
+    ],
+)
+def test_a_row_that_must_not_be_learned_is_skipped(row, why, capsys):
+    assert read(lines(row, {"messages": HI, "images": []})) == [HI]
+    assert f"skipped 1: {why}" in capsys.readouterr().err
+
+
+PROMPT, GOOD, BAD = chat("2+2?", "WRONG", "Again?"), chat("", "Four.")[1], chat("", "No.")[1]
+HH = "\n\nHuman: 2+2?\n\nAssistant: WRONG\n\nHuman: Again?\n\nAssistant:"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": PROMPT, "chosen": "Four.", "rejected": "No."},
+        {"prompt": PROMPT, "chosen": [GOOD], "rejected": [BAD]},
+        {"prompt": "2+2?", "chosen": [*PROMPT, GOOD], "rejected": [*PROMPT, BAD]},
+        {"conversations": PROMPT, "chosen": {"from": "gpt", "value": "Four."}, "rejected": BAD},
+        {"chosen": HH + " Four.", "rejected": HH + " No."},
+        {"prompt": HH, "chosen": "Four.", "rejected": "No."},
+        {"question": "Again?", "history": [["2+2?", "WRONG"]], "chosen": "Four.", "rejected": "No."},
+    ],
+)
+def test_preferences(row):
+    assert read(row) == [corrected()]
+    assert chats.read_pairs("c.jsonl") == [(corrected(), corrected("No."))]
+
+
+def test_only_a_real_preference_is_a_pair(capsys):
+    good = {"system": "Be brief.", "question": "hi", "chosen": "yes", "rejected": "no"}
+    unusable = [good | {"rejected": "yes"}, good | {"rejected": ""}, {"chosen": HI, "rejected": chat("ho", "no")}]
+    read(lines(good, {"messages": HI}, *unusable))
+    system = [{"role": "system", "content": "Be brief."}]
+    assert chats.read_pairs("c.jsonl") == [(system + chat("hi", "yes"), system + chat("hi", "no"))]
+    assert capsys.readouterr().err.count("skipped 1: ") == 4
+
+
+@pytest.mark.parametrize("output", [["owl", "heron"], [], [{"text": "Olive", "type": "PERSON"}], [{"role": "vet"}]])
+def test_a_list_that_is_not_content_parts_is_learned_as_json(output):
+    assert read({"instruction": "List", "output": output}) == [chat("List", json.dumps(output))]
+
+
+def test_what_belongs_with_the_question_is_in_the_prompt():
+    row = {"instruction": "Pick.", "passage": "Owls fly.", "question": "Who?", "choices": ["cat", "owl"], "answer": 1}
+    assert read(row) == [chat("Pick.\n\nOwls fly.\n\nWho?\n\ncat\nowl", "1")]
+    assert read({"instruction": "Who?", "question": "Who?", "response": "Owls."}) == [chat("Who?", "Owls.")]
+
+
+@pytest.mark.parametrize("cell", ["[['a', 'b']]", '[[""a"", ""b""]]', "[array(['a', 'b'], dtype=object)]"])
+def test_a_history_in_a_cell_is_turns(cell):
+    assert read(f'history,q,a\n"{cell}",c,d\n', "c.csv") == [chat("a", "b", "c", "d")]
+
+
+@pytest.mark.parametrize("given", [{"args": {"x": 1}}, {"parameters": {"x": 1}}, {"arguments": '"{\\"x\\": 1}"'}])
+def test_a_tool_calls_arguments_however_named(given):
+    turns = [HI[0], {"role": "assistant", "tool_calls": [{"name": "f"} | given]}, {"role": "ipython", "content": "2"}]
+    assert read(turns) == [[*chat("hi", '{"name": "f", "arguments": {"x": 1}}'), {"role": "tool", "content": "2"}]]
+
+
+def test_the_summary_accounts_for_every_key(capsys):
+    thinking = {"role": "assistant", "content": "Yes.<|im_end|>", "thinking": "Hm.", "name": None}
+    read(lines({"id": 1, "messages": [HI[0], thinking]}, {"id": 2, "q": "hi", "a": "ho"}))
+    _, shape, used, ignored, remark = capsys.readouterr().err.splitlines()
+    assert shape == "  shape: messages (1), q/a (1)" and "turn.content (2)" in used and "q (1)" in used
+    assert ignored == "  keys ignored: id (2), turn.thinking (1)" and "1: a chat with a special token" in remark
+
+
+def test_the_command_shows_a_chat_and_takes_columns_and_a_system_text():
+    Path("c.csv").write_text("id;Frage;Antwort;input\n1;Wann?;Um neun.;x\n")
+    with pytest.raises(UserError, match="--columns QUESTION ANSWER"):
+        chats.read("c.csv")
+    with pytest.raises(UserError, match="no header with frage and antwrot"):
+        chats.read("c.csv", columns=["Frage", "Antwrot"])
+    flags, env = ["--columns", "frage", "Antwort", "--system", "Kurz."], os.environ | {"PYTHONPATH": str(ROOT)}
+    done = script("support/chats/__init__.py", "c.csv", *flags, env=env)
+    assert json.loads(done.stdout)["messages"] == [{"role": "system", "content": "Kurz."}, *chat("Wann?", "Um neun.")]
+    assert "keys ignored: id (1), input (1)" in done.stderr and "user: Wann?\n  assistant: [Um neun.]" in done.stderr
+
+
+def test_a_chat_keeps_its_own_system_text():
+    own = read({"system": "Mine.", "messages": HI})
+    assert chats.read("c.jsonl", system="Other.") == own
+
+
+def test_a_file_of_another_kind_in_a_folder_is_skipped_and_named(capsys):
+    Path("d").mkdir()
+    Path("d/about.json").write_text('{"faq": {"file_name": "faq.json"}}')
+    with pytest.raises(UserError, match="about.json, line 1: this row has the keys faq"):
+        chats.read("d")
+    read([{"messages": HI}], "d/test.json")
+    assert chats.read("d") == [HI]
+    said = capsys.readouterr().err
+    assert "no known shape" in said and "about.json" in said and "test or validation split" in said

@@ -1,0 +1,61 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from conftest import log, pretrain
+
+from model import GPT, Config
+from support.shortcuts import bigram_start
+
+
+def chain(vocab, length, seed=0):
+    """A text in which each token is followed by one of four, so that a bigram model's loss is at best log 4."""
+    rng = np.random.default_rng(seed)
+    followers, tokens = rng.integers(vocab, size=(vocab, 4)), [0]
+    for choice in rng.integers(4, size=length):
+        tokens.append(followers[tokens[-1], choice])
+    return np.array(tokens, np.uint16)
+
+
+def started(tokens, **config):
+    torch.manual_seed(0)
+    model = GPT(Config(**{"vocab": 64, "depth": 1, "width": 64, "tied": False} | config))
+    bigram_start.start_from_counts(model, tokens, seed=0)
+    return model
+
+
+def test_before_any_step_the_model_is_near_the_best_bigram_model():
+    tokens = chain(60, 20_000)
+    held_out = torch.from_numpy(tokens[-129:].astype(np.int64))[None]
+    loss = started(tokens[:-129])(held_out[:, :-1], held_out[:, 1:])[1].item()
+    assert loss - np.log(4) < 0.4 * (np.log(60) - np.log(4))
+
+
+@pytest.mark.parametrize("distance", [1, 2])
+def test_the_pairs_against_a_counter(distance):
+    tokens = np.random.default_rng(0).integers(69_990, 70_000, 500).astype(np.uint32)
+    first, second, times = (part.tolist() for part in bigram_start._count_pairs(tokens, 70_000, distance))
+    assert dict(zip(zip(first, second, strict=True), times, strict=True)) == Counter(
+        zip(tokens.tolist(), tokens[distance:].tolist(), strict=False)
+    )
+
+
+def test_only_a_sample_of_a_long_text_is_counted(monkeypatch):
+    monkeypatch.setattr(bigram_start, "_MOST", 1000)
+    assert 500 < bigram_start._count_pairs(chain(60, 20_000), 60, 1).times.sum() <= 1000
+
+
+@pytest.mark.parametrize(("length", "width"), [(3, 32), (500, 128)])
+def test_ids_that_never_occur_stay_apart(length, width):
+    model = started(chain(10, length), width=width)
+    assert all(p.isfinite().all() for p in model.parameters())
+    assert torch.pdist(model.embed.weight[10:]).min() > 1
+
+
+def test_it_is_the_default_unless_the_run_is_plain_or_tied():
+    for out, flags in {"counts": [], "plain": ["--plain"], "tied": ["--tied"], "off": ["--no-from-counts"]}.items():
+        pretrain("--steps", 1, "--out", out, *flags)
+    guessing = np.log(log("plain", "config")[0]["config"]["vocab"])
+    assert log("counts", "val")[0]["val"] < 0.7 * guessing
+    assert [log(out, "val")[0]["val"] for out in ("plain", "tied", "off")] == pytest.approx([guessing] * 3, rel=0.01)

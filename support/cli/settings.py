@@ -150,6 +150,8 @@ class RunSettings(MachineSettings):
     micro_batch: Count | None = None  # rows at a time on a device, for gradient accumulation: fewer need less memory
     compile: bool = False  # use torch.compile: a slow start, and then faster steps
     checkpoint_activations: bool = False  # compute each block again in the backward pass: slower, in far less memory
+    # The data
+    allow_skips: bool = False  # go on even if over a tenth of the data cannot be used
     # Saving
     out: str = ""  # each stage has its own
     save_every: Count | None = None  # steps between checkpoints, besides every three minutes and on Ctrl-C

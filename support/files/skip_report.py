@@ -12,6 +12,15 @@ from support import UserError
 from support.cli.console import note
 
 
+def check_lost(lost: float, total: float, what: str, remedy: str, allowed: bool) -> None:
+    """The one rule for data that a stage cannot use: it may lose a tenth, and more only with --allow-skips.
+
+    `what` says what was lost and why, as in "9 of 10 pairs are too long".
+    """
+    if lost > total / 10 and not allowed:
+        raise UserError(f"{what}, which is over a tenth.\n{remedy}, or pass --allow-skips to go on without them.")
+
+
 class Account:
     def __init__(self) -> None:
         self._skipped: dict[str, dict[Path, int]] = defaultdict(dict)  # for each reason, the files and their sizes

@@ -1,4 +1,4 @@
-"""Rows to conversations, whatever shape they come in.
+"""Rows to conversations, whatever layout they come in.
 
 python -m support.chats FILE     # print what sft.py would learn from, as JSON Lines
 """
@@ -14,7 +14,7 @@ from typing import Any
 
 from support import UserError, files
 from support.chats import layouts, messages
-from support.chats.row_report import Account
+from support.chats.row_report import RowReport
 from support.cli import arguments
 from support.cli.console import note, progress, show
 from support.files import tables
@@ -31,39 +31,72 @@ def read(
     data: str | Path = "data",
     columns: Sequence[str] | None = None,
     system: str | None = None,
+    *,
+    allow_skips: bool = False,
+    split: str = "train",
 ) -> list[Chat]:
     """The conversations in a file, a folder or at a URL, each a list of {"role", "content"}.
 
     A reply that is only context, and not to be learned, also has "weight": 0. `columns` names the question's and the
     answer's, and `system` is the text for chats that bring none. What was used and left out goes to standard error.
     """
+    if split == "validation":
+        return []
     chats: list[Chat] = []
-    account, named = Account(), _two_columns(columns)
-    for row in _rows(path, encoding, Path(data), named, account):
-        with account.row():
-            chat = layouts.conversation(row, named, account)
+    report, named = RowReport(), _two_columns(columns)
+    for row in _rows(path, encoding, Path(data), named, report):
+        with report.row():
+            chat = layouts.conversation(row, named, report)
             if system and not any(turn["role"] == "system" for turn in chat):
                 chat.insert(0, {"role": "system", "content": files.clean(system)})
             if any(_SPECIAL_TOKEN.search(turn["content"]) for turn in chat):
-                account.remark("a chat with a special token such as <|im_end|> in its text, which is read as letters")
+                report.warn("a chat with a special token such as <|im_end|> in its text, which is read as letters")
             chats.append(chat)
-    account.report(f"{path}: {len(chats):,} chat{'s' * (len(chats) != 1)}")
+    report.print(f"{path}: {len(chats):,} chat{'s' * (len(chats) != 1)}")
     if not chats:
         raise UserError(f"{path} holds no conversation with a reply to learn")
     return chats
 
 
-def read_pairs(path: str | Path, encoding: str | None = None, data: str | Path = "data") -> list[tuple[Chat, Chat]]:
+def read_pairs(
+    path: str | Path,
+    encoding: str | None = None,
+    data: str | Path = "data",
+    columns: Sequence[str] | None = None,
+    *,
+    allow_skips: bool = False,
+    split: str = "train",
+) -> list[tuple[Chat, Chat]]:
     """Each preference as (chosen, rejected): two chats with the same prompt, whose own replies have "weight": 0."""
+    if split == "validation":
+        return []
     pairs: list[tuple[Chat, Chat]] = []
-    account = Account()
-    for row in _rows(path, encoding, Path(data), None, account):
-        with account.row():
-            pairs.append(layouts.preference(row, account))
-    account.report(f"{path}: {len(pairs):,} pair{'s' * (len(pairs) != 1)}")
+    report = RowReport()
+    for row in _rows(path, encoding, Path(data), None, report):
+        with report.row():
+            pairs.append(layouts.preference(row, report))
+    report.print(f"{path}: {len(pairs):,} pair{'s' * (len(pairs) != 1)}")
     if not pairs:
         raise UserError(f"{path} holds no preferences: a row needs a prompt, and a chosen and a rejected reply")
     return pairs
+
+
+def read_tasks(
+    path: str | Path,
+    encoding: str | None = None,
+    data: str | Path = "data",
+    columns: Sequence[str] | None = None,
+    system: str | None = None,
+    *,
+    allow_skips: bool = False,
+    split: str = "train",
+) -> list[tuple[Chat, str]]:
+    """Each task as (the prompt's turns, the answer)."""
+    tasks = []
+    for chat in read(path, encoding, data, columns, system, allow_skips=allow_skips, split=split):
+        last = max(i for i, turn in enumerate(chat) if messages.is_learned(turn))
+        tasks.append(([messages.as_context(turn) for turn in chat[:last]], chat[last]["content"]))
+    return tasks
 
 
 def _two_columns(columns: Sequence[str] | None) -> layouts.Columns:
@@ -76,22 +109,22 @@ def _two_columns(columns: Sequence[str] | None) -> layouts.Columns:
 
 
 def _rows(
-    path: str | Path, encoding: str | None, data: Path, columns: layouts.Columns, account: Account
+    path: str | Path, encoding: str | None, data: Path, columns: layouts.Columns, report: RowReport
 ) -> Iterator[dict[str, Any]]:
-    """Every row that has a shape. A folder may hold other files too: they are skipped, unless there is nothing else."""
+    """Every row that has a layout. A folder may hold other files too: they are skipped, unless there is nothing else."""
     unfit: list[tuple[Path, str]] = []
     with progress(unit=" rows") as bar:
         count = 0
         for file, in_folder in files.find([str(path)], data):
-            account.place = str(file)
+            report.place = str(file)
             if in_folder and files.suffix(file) not in tables.SUFFIXES:
-                account.skip("a file that is not a table")
+                report.skip("a file that is not a table")
                 continue
             if in_folder and any(_HELD_OUT.match(name) for name in (file.name, file.parent.name)):
-                account.remark("a file named as a test or validation split, which is read like the others")
+                report.warn("a file named as a test or validation split, which is read like the others")
             before = count
             try:
-                for row in _file_rows(file, encoding, columns, account):
+                for row in _file_rows(file, encoding, columns, report):
                     count += 1
                     bar.update()
                     yield row
@@ -103,16 +136,16 @@ def _rows(
     if unfit and not count:
         raise UserError(unfit[0][1])
     for file, _ in unfit:
-        account.place = str(file)
-        account.skip("a file in no known shape: give its own path to see why")
+        report.place = str(file)
+        report.skip("a file in no known layout: give its own path to see why")
 
 
 def _file_rows(
-    file: Path, encoding: str | None, columns: layouts.Columns, account: Account
+    file: Path, encoding: str | None, columns: layouts.Columns, report: RowReport
 ) -> Iterator[dict[str, Any]]:
     wanted = " and ".join(columns) if columns else layouts.WANTED
     for place, outer in tables.rows(file, lambda keys: layouts.fits(keys, columns), wanted, encoding):
-        account.place = place
+        report.place = place
         try:
             yield from layouts.unnest(outer, columns)
         except tables.NoSuchColumns as error:

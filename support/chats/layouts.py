@@ -1,4 +1,4 @@
-"""The shapes that a row of chat data comes in, and the conversation that each stands for."""
+"""The layouts that a row of chat data comes in, and the conversation that each stands for."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from typing import Any
 from support import UserError
 from support.chats import messages
 from support.chats.messages import Turn
-from support.chats.row_report import Account, Unusable, is_empty, take
+from support.chats.row_report import RowReport, Unusable, is_empty, take
 from support.files import tables
 
 Columns = tuple[str, str] | None  # the question's and the answer's, if the user named them
 
 # A row is a list of turns under one of these keys...
 _TURN_LISTS = ("messages", "conversations", "conversation", "contents")
-# ...or one exchange: what is asked and what is answered. To teach the reader a new shape, add its pair here...
+# ...or one exchange: what is asked and what is answered. To teach the reader a new layout, add its pair here...
 _PAIRS = [
     ("instruction", "output"),  # Alpaca
     ("instruction", "response"),  # Dolly
@@ -49,7 +49,7 @@ def fits(keys: Collection[str], columns: Columns = None) -> bool:
 
 
 def advice(keys: Collection[str]) -> str:
-    """What to do about a row or a header that fits no shape."""
+    """What to do about a row or a header that fits no layout."""
     known = (what for names, what in _UNREAD.items() if all(name in keys for name in names))
     return next(known, "Name the two columns to learn from with --columns QUESTION ANSWER")
 
@@ -72,59 +72,59 @@ def unnest(row: Any, columns: Columns) -> Iterator[dict[str, Any]]:
         yield from unnest(row | (tables.lower(inner) if isinstance(inner, dict) else {"messages": inner}), columns)
 
 
-def conversation(row: dict[str, Any], columns: Columns, account: Account) -> list[Turn]:
-    with account.fields(row) as row:
+def conversation(row: dict[str, Any], columns: Columns, report: RowReport) -> list[Turn]:
+    with report.fields(row) as row:
         listed = next((name for name in _TURN_LISTS if not is_empty(row.get(name))), None)
         if columns and all(name in row for name in columns):
-            shape, chat = "/".join(columns), _exchange(row, *columns, account, alone=True)
+            layout, chat = "/".join(columns), _exchange(row, *columns, report, alone=True)
         else:
             messages.refuse_media(row)
             if (names := _preference(row)) and not (listed and row[listed] == row[names[0]]):
-                shape, chat = "/".join(names), _chosen_and_rejected(row, names, account)[0]
+                layout, chat = "/".join(names), _chosen_and_rejected(row, names, report)[0]
             elif listed:
-                shape, chat = listed, _turn_list(row.pop(listed), account)
+                layout, chat = listed, _turn_list(row.pop(listed), report)
             elif names := _pair(row):
-                shape, chat = "/".join(names), _exchange(row, *names, account)
+                layout, chat = "/".join(names), _exchange(row, *names, report)
             else:
                 raise Unusable("no turns")
-        [chat] = _finished([chat], row, account)
-    account.shapes[shape] += 1
+        [chat] = _finished([chat], row, report)
+    report.layouts[layout] += 1
     return chat
 
 
-def preference(row: dict[str, Any], account: Account) -> tuple[list[Turn], list[Turn]]:
-    with account.fields(row) as row:
+def preference(row: dict[str, Any], report: RowReport) -> tuple[list[Turn], list[Turn]]:
+    with report.fields(row) as row:
         if not (names := _preference(row)):
             raise Unusable("no chosen and rejected reply")
         messages.refuse_media(row)
-        chosen, rejected = _finished(_chosen_and_rejected(row, names, account), row, account)
+        chosen, rejected = _finished(_chosen_and_rejected(row, names, report), row, report)
     if chosen == rejected:
         raise Unusable("the chosen and the rejected reply are the same")
     start = next(i for i, turn in enumerate(chosen) if messages.is_learned(turn))
     if chosen[:start] != rejected[:start] or not any(map(messages.is_learned, rejected[start : start + 1])):
         raise Unusable("the chosen and the rejected reply have different prompts")
-    account.shapes["/".join(names)] += 1
+    report.layouts["/".join(names)] += 1
     return chosen, rejected
 
 
-def _finished(chats: Sequence[list[Turn]], row: dict[str, Any], account: Account) -> list[list[Turn]]:
-    """What holds for every shape: the row's marks and system text, and the check that there is something to learn."""
+def _finished(chats: Sequence[list[Turn]], row: dict[str, Any], report: RowReport) -> list[list[Turn]]:
+    """What holds for every layout: the row's marks and system text, and the check that there is something to learn."""
     if messages.is_marked_bad(row):
         raise Unusable("a row that is marked as bad, or as not to be learned")
     if tables.key(row.get("label")) == "0":
-        account.remark("a label of 0, which is taken for a category: only false marks a bad reply")
+        report.warn("a label of 0, which is taken for a category: only false marks a bad reply")
     opening = []
     if not (chats[0] and chats[0][0]["role"] == "system"):
         system = take(row, "system", "system_prompt", "system_instruction", "systeminstruction")
         if isinstance(system, dict) and "parts" in system:  # Gemini's
-            opening = [messages.turn(system | {"role": "system"}, account)]
+            opening = [messages.turn(system | {"role": "system"}, report)]
         else:
-            opening = [{"role": "system", "content": messages.text(system, account)}]
-    return [messages.checked(opening + chat, account) for chat in chats]
+            opening = [{"role": "system", "content": messages.text(system, report)}]
+    return [messages.checked(opening + chat, report) for chat in chats]
 
 
 def _pair(row: dict[str, Any]) -> tuple[str, str] | None:
-    """Rows of several shapes in one table have the other shapes' keys too, with nothing under them."""
+    """Rows of several layouts in one table have the other layouts' keys too, with nothing under them."""
     pairs = [pair for pair in _PAIRS if pair[0] in row and pair[1] in row]
     return min(pairs, key=lambda pair: is_empty(row[pair[1]]), default=None)
 
@@ -137,7 +137,7 @@ def _is_reply(value: Any) -> bool:
     return not is_empty(value) and tables.key(value) not in ("true", "false")  # `chosen` may also be a verdict
 
 
-def _turn_list(value: Any, account: Account) -> list[Turn]:
+def _turn_list(value: Any, report: RowReport) -> list[Turn]:
     items = messages.parsed(value)
     if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
         raise UserError('the turns must be a list like [{"role": "user", "content": "hi"}, ...]')
@@ -146,65 +146,65 @@ def _turn_list(value: Any, account: Account) -> list[Turn]:
     chat: list[Turn] = []
     for item in map(tables.lower, items):
         if item.keys() & {"role", "from"} or not (names := _pair(item)):
-            chat.append(messages.turn(item, account))
+            chat.append(messages.turn(item, report))
             continue
-        with account.fields(item, "turn.") as item:  # XTuner lists whole exchanges
-            system = {"role": "system", "content": messages.text(take(item, "system"), account)}
-            turns = [system, *_exchange(item, *names, account)]
+        with report.fields(item, "turn.") as item:  # XTuner lists whole exchanges
+            system = {"role": "system", "content": messages.text(take(item, "system"), report)}
+            turns = [system, *_exchange(item, *names, report)]
             chat += map(messages.as_context, turns) if messages.is_marked_bad(item) else turns
     return chat
 
 
-def _as_turns(value: Any, account: Account) -> list[Turn]:
+def _as_turns(value: Any, report: RowReport) -> list[Turn]:
     """The turns in a field that may hold either turns or text. Text has none."""
     items = messages.parsed(value)
     if isinstance(items, str) and re.match(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""", items):
         raise Unusable("a list of turns that is cut short or broken")
     items = [value] if isinstance(value, dict) else items
-    return _turn_list(items, account) if isinstance(items, list) and all(map(messages.is_turn, items)) else []
+    return _turn_list(items, report) if isinstance(items, list) and all(map(messages.is_turn, items)) else []
 
 
-def _exchange(row: dict[str, Any], ask: str, answer: str, account: Account, alone: bool = False) -> list[Turn]:
+def _exchange(row: dict[str, Any], ask: str, answer: str, report: RowReport, alone: bool = False) -> list[Turn]:
     value = row.pop(answer)
-    prompt = _prompt(row, ask, account, alone)
+    prompt = _prompt(row, ask, report, alone)
     value = _first_answer(value) if answer == "answers" else value
-    said = _as_turns(value, account)
+    said = _as_turns(value, report)
     if isinstance(value, str) and said and said[0]["role"] != "assistant":  # a reply that quotes a conversation
         said = []
-    return prompt + (said or [{"role": "assistant", "content": messages.reply(value, account)}])
+    return prompt + (said or [{"role": "assistant", "content": messages.reply(value, report)}])
 
 
-def _prompt(row: dict[str, Any], ask: str, account: Account, alone: bool = False) -> list[Turn]:
+def _prompt(row: dict[str, Any], ask: str, report: RowReport, alone: bool = False) -> list[Turn]:
     """The turns up to the question. Unless it is to stand `alone`, the keys that belong with it are joined to it."""
     value = row.pop(ask)
-    if turns := _as_turns(value, account):
+    if turns := _as_turns(value, report):
         return [messages.as_context(turn) for turn in turns]
     if ask != "input" and isinstance(value, list) and len(value) > 1 and isinstance(value[0], str):
         raise UserError(f"{ask!r} holds {len(value)} texts: give each question and its answer a row of their own")
     if isinstance(value, dict) and value and all(str(index).isdigit() for index in value):
         raise UserError(f"{ask!r} holds a whole column, and the other columns differ: save the table as JSON Lines")
-    found = {ask: messages.text(value, account)}
+    found = {ask: messages.text(value, report)}
     if not alone:
-        found |= {name: messages.text(row.pop(name), account) for name in ("input", "context") if name in row}
+        found |= {name: messages.text(row.pop(name), report) for name in ("input", "context") if name in row}
         choices = ("choices", "options") if ask != "prompt" else ()  # beside a prompt, they are an API call's log
         for name in ("instruction", "question", "passage", *choices):
-            extra = messages.text(row.pop(name, None), account)
+            extra = messages.text(row.pop(name, None), report)
             if not all(any(line in text for text in found.values()) for line in extra.splitlines()):  # no repeats
                 found[name] = extra
     order = ["instruction", "context", "passage", "question", ask, "input", "choices", "options"]
     if ask == "instruction":  # a passage comes before a question, and after an instruction
         order = ["instruction", "input", "context", "passage", "question", "choices", "options"]
     question = "\n\n".join(text for name in order if (text := found.pop(name, "")).strip())
-    return [*_history(row, account), {"role": "user", "content": question}]
+    return [*_history(row, report), {"role": "user", "content": question}]
 
 
-def _history(row: dict[str, Any], account: Account) -> list[Turn]:
+def _history(row: dict[str, Any], report: RowReport) -> list[Turn]:
     """Earlier exchanges, as [question, answer] pairs or as turns. Anything else is left to count as ignored."""
     items = messages.parsed(row.get("history"))
     if isinstance(items, list) and all(isinstance(pair, (list, tuple)) and len(pair) == 2 for pair in items):
-        texts = [messages.text(text, account) for pair in items for text in pair]
+        texts = [messages.text(text, report) for pair in items for text in pair]
         turns = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
-    elif not (turns := _as_turns(items, account)):
+    elif not (turns := _as_turns(items, report)):
         return []
     del row["history"]
     return turns
@@ -220,12 +220,12 @@ def _first_answer(value: Any) -> Any:
     return value
 
 
-def _chosen_and_rejected(row: dict[str, Any], names: tuple[str, str], account: Account) -> list[list[Turn]]:
+def _chosen_and_rejected(row: dict[str, Any], names: tuple[str, str], report: RowReport) -> list[list[Turn]]:
     """Two whole conversations, in which the replies that they share are only context."""
     chosen, rejected = (
         messages.transcript(value)
-        or _as_turns(value, account)
-        or [{"role": "assistant", "content": messages.reply(value, account)}]
+        or _as_turns(value, report)
+        or [{"role": "assistant", "content": messages.reply(value, report)}]
         for value in (row.pop(names[0]), row.pop(names[1]))
     )
     if chosen[0]["role"] != "assistant":  # each repeats the prompt
@@ -241,11 +241,11 @@ def _chosen_and_rejected(row: dict[str, Any], names: tuple[str, str], account: A
         if (ask := next((name for name in asks if not is_empty(row.get(name))), None)) is None:
             raise Unusable("no question")
         if ask in _TURN_LISTS:
-            prompt = _turn_list(row.pop(ask), account)
+            prompt = _turn_list(row.pop(ask), report)
         elif prompt := messages.transcript(row[ask]):
             del row[ask]
         else:
-            prompt = _prompt(row, ask, account)
+            prompt = _prompt(row, ask, report)
         while prompt and prompt[-1]["role"] == "assistant":  # the two replies stand in for this one
             prompt.pop()
     return [[*map(messages.as_context, prompt), *replies] for replies in (chosen, rejected)]

@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from support import UserError, files
-from support.chats.row_report import Account, Unusable, is_empty, take
+from support.chats.row_report import RowReport, Unusable, is_empty, take
 from support.files import tables
 
 Turn = dict[str, Any]
@@ -43,8 +43,8 @@ _NUMPY = re.compile(
 )
 
 
-def turn(value: dict[Any, Any], account: Account) -> Turn:
-    with account.fields(value, "turn.") as fields:
+def turn(value: dict[Any, Any], report: RowReport) -> Turn:
+    with report.fields(value, "turn.") as fields:
         name = take(fields, "role", "from")
         if (role := _ROLE_OF.get(tables.key(name))) is None:
             raise UserError(
@@ -59,11 +59,11 @@ def turn(value: dict[Any, Any], account: Account) -> Turn:
         if any(isinstance(piece, dict) and is_marked_bad(tables.lower(piece)) for piece in pieces):
             learned = False
         if isinstance(content, list) and (key == "parts" or all(_keys(part) == {"text"} for part in content)):
-            said = _parts(content, account)  # Gemini's and Bedrock's have no type
+            said = _parts(content, report)  # Gemini's and Bedrock's have no type
         else:
-            said = reply(content, account) if role == "assistant" else text(content, account)
+            said = reply(content, report) if role == "assistant" else text(content, report)
         calls = parsed(take(fields, "tool_calls", "function_call")) or []
-        lines = [said, *(_tool_call(call, account) for call in (calls if isinstance(calls, list) else [calls]))]
+        lines = [said, *(_tool_call(call, report) for call in (calls if isinstance(calls, list) else [calls]))]
     found = {"role": role, "content": "\n".join(line for line in lines if line)}
     return found if learned else as_context(found)
 
@@ -78,7 +78,7 @@ def transcript(value: Any) -> list[Turn]:
     return [{"role": role, "content": said} for role, said in zip(roles, parts[1::2], strict=True)]
 
 
-def checked(chat: list[Turn], account: Account) -> list[Turn]:
+def checked(chat: list[Turn], report: RowReport) -> list[Turn]:
     """The chat without its empty replies and system turns, if it has something to learn."""
     kept = [turn for turn in chat if turn["content"].strip() or turn["role"] in ("user", "tool")]
     replies = [i for i, turn in enumerate(kept) if is_learned(turn)]
@@ -87,7 +87,7 @@ def checked(chat: list[Turn], account: Account) -> list[Turn]:
     if any(turn["role"] == "user" and not turn["content"].strip() for turn in kept[: replies[-1]]):
         raise Unusable("no question")
     if sum(map(is_learned, chat)) > len(replies):
-        account.remark("a chat with an empty reply, which is left out of it")
+        report.warn("a chat with an empty reply, which is left out of it")
     return kept
 
 
@@ -123,19 +123,19 @@ def refuse_media(fields: dict[str, Any]) -> None:
         raise Unusable("an image, a video or a sound, which the model cannot be shown")
 
 
-def text(value: Any, account: Account) -> str:
+def text(value: Any, report: RowReport) -> str:
     """What the model is shown. A list of strings, such as passages or choices, has one on each line."""
     if isinstance(value, list) and (_has_parts(value) or all(isinstance(item, str) for item in value)):
-        return _parts(value, account)
+        return _parts(value, report)
     return _written(value)
 
 
-def reply(value: Any, account: Account) -> str:
+def reply(value: Any, report: RowReport) -> str:
     """What the model is to say."""
     if isinstance(value, list) and _has_parts(value):
-        return _parts(value, account)
+        return _parts(value, report)
     if isinstance(value, (list, dict)):
-        account.remark("a reply that is a list or an object, and is learned as JSON")
+        report.warn("a reply that is a list or an object, and is learned as JSON")
     return _written(value)
 
 
@@ -158,17 +158,17 @@ def _has_parts(items: list[Any]) -> bool:
     return any(kind in (*TEXT_PARTS, *REASONING_PARTS, *_OTHER_PARTS) for kind in types)
 
 
-def _parts(parts: list[Any], account: Account) -> str:
+def _parts(parts: list[Any], report: RowReport) -> str:
     texts = []
     for part in parts:
         if not isinstance(part, dict):
             texts.append(_written(part))
             continue
-        with account.fields(part, "part.") as fields:
+        with report.fields(part, "part.") as fields:
             is_marked_bad(fields)  # `turn` has acted on the marks, so they count as used
             kind = fields.pop("type", None) or "text"
             if kind in REASONING_PARTS or fields.get("thought"):
-                account.remark("a content part that is reasoning, and is ignored")
+                report.warn("a content part that is reasoning, and is ignored")
                 continue
             key = next((key for key in _CONTENT if fields.get(key) is not None), None)
             if key is None or kind not in TEXT_PARTS:
@@ -177,18 +177,18 @@ def _parts(parts: list[Any], account: Account) -> str:
     return "\n".join(texts)
 
 
-def _tool_call(call: Any, account: Account) -> str:
+def _tool_call(call: Any, report: RowReport) -> str:
     if isinstance(call, dict):
         call = tables.lower(call).get("function") or call  # around OpenAI's are only an id and a type
     if "name" not in _keys(call):
         raise UserError('a tool call must be an object like {"function": {"name": ..., "arguments": ...}}')
-    with account.fields(call, "tool_call.") as fields:
+    with report.fields(call, "tool_call.") as fields:
         name, arguments = fields.pop("name"), take(fields, "arguments", "args", "parameters", "input") or {}
     try:
         while isinstance(arguments, str):  # JSON text, which some writers encode twice
             arguments = json.loads(arguments)
     except (ValueError, RecursionError):
-        account.remark("a tool call whose arguments are not JSON, and are learned as one string")
+        report.warn("a tool call whose arguments are not JSON, and are learned as one string")
     return _written({"name": name, "arguments": arguments})
 
 

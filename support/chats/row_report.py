@@ -18,13 +18,13 @@ class Unusable(Exception):
     """A well-formed row with nothing to learn. It is skipped and counted, where a broken one stops the reading."""
 
 
-class Account:
+class RowReport:
     def __init__(self) -> None:
         self.place = ""  # of the row that is being read
-        self.shapes: Counter[str] = Counter()
+        self.layouts: Counter[str] = Counter()
         self._used: Counter[str] = Counter()
         self._ignored: Counter[str] = Counter()
-        self._remarks: Counter[tuple[str, str]] = Counter()
+        self._warnings: Counter[tuple[str, str]] = Counter()
         self._first: dict[tuple[str, str], str] = {}
 
     @contextmanager
@@ -46,19 +46,19 @@ class Account:
         for name in filled:
             (self._ignored if name in left else self._used)[prefix + (name or "(unnamed)")] += 1
 
-    def remark(self, what: str, verb: str = "found") -> None:
-        self._remarks[verb, what] += 1
+    def warn(self, what: str, verb: str = "found") -> None:
+        self._warnings[verb, what] += 1
         self._first.setdefault((verb, what), self.place)
 
     def skip(self, why: str) -> None:
-        self.remark(why, "skipped")
+        self.warn(why, "skipped")
 
-    def report(self, heading: str) -> None:
+    def print(self, heading: str) -> None:
         lines = [heading]
-        for title, counts in [("shape", self.shapes), ("keys used", self._used), ("keys ignored", self._ignored)]:
+        for title, counts in [("layout", self.layouts), ("keys used", self._used), ("keys ignored", self._ignored)]:
             if counts:
                 lines.append(f"{title}: {_listed(counts)}")
-        for (verb, what), count in self._remarks.items():
+        for (verb, what), count in self._warnings.items():
             lines.append(f"{verb} {count:,}: {what} (the first is {self._first[verb, what]})")
         note("\n  ".join(lines))
 

@@ -42,7 +42,7 @@ def read(content, name="c.jsonl"):
         {"instruction": "hi", "instances": [{"input": "", "output": "Hello, é"}]},
     ],
 )
-def test_each_shape_as_lines_and_as_an_array(row):
+def test_each_layout_as_lines_and_as_an_array(row):
     assert (
         read(f"{json.dumps(row)}\n\n{json.dumps(row)}") == read(json.dumps([row, row], indent=1), "c.json") == [HI, HI]
     )
@@ -142,7 +142,7 @@ def test_the_command_prints_what_reads_back_the_same(console):
     assert read(script("support/chats/__init__.py", "c.jsonl", env=env).stdout, "again.jsonl") == found
 
 
-def test_shapes_that_are_easy_to_misread():
+def test_layouts_that_are_easy_to_misread():
     assert read({"prompt": "hi", "completion": HI[1:]}) == read({"prompt": HI[:1], "completion": "Hello, é"}) == [HI]
     assert read({"question": "Add", "input": "1 1", "answer": 0}) == [chat("Add\n\n1 1", "0")]
     assert read([{"role": "doctor", "q": "hi", "a": "Hello, é"}], "c.json") == [HI]
@@ -255,8 +255,8 @@ def test_a_tool_calls_arguments_however_named(given):
 def test_the_summary_accounts_for_every_key(capsys):
     thinking = {"role": "assistant", "content": "Yes.<|im_end|>", "thinking": "Hm.", "name": None}
     read(lines({"id": 1, "messages": [HI[0], thinking]}, {"id": 2, "q": "hi", "a": "ho"}))
-    _, shape, used, ignored, remark = capsys.readouterr().err.splitlines()
-    assert shape == "  shape: messages (1), q/a (1)" and "turn.content (2)" in used and "q (1)" in used
+    _, layout, used, ignored, remark = capsys.readouterr().err.splitlines()
+    assert layout == "  layout: messages (1), q/a (1)" and "turn.content (2)" in used and "q (1)" in used
     assert ignored == "  keys ignored: id (2), turn.thinking (1)" and "1: a chat with a special token" in remark
 
 
@@ -285,4 +285,4 @@ def test_a_file_of_another_kind_in_a_folder_is_skipped_and_named(capsys):
     read([{"messages": HI}], "d/test.json")
     assert chats.read("d") == [HI]
     said = capsys.readouterr().err
-    assert "no known shape" in said and "about.json" in said and "test or validation split" in said
+    assert "no known layout" in said and "about.json" in said and "test or validation split" in said

@@ -111,7 +111,7 @@ def _two_columns(columns: Sequence[str] | None) -> layouts.Columns:
 def _rows(
     path: str | Path, encoding: str | None, data: Path, columns: layouts.Columns, report: RowReport
 ) -> Iterator[dict[str, Any]]:
-    """Every row that has a layout. A folder may hold other files too: they are skipped, unless there is nothing else."""
+    """Every row that has a layout. A folder may hold other files too: they are skipped, unless that is all."""
     unfit: list[tuple[Path, str]] = []
     with progress(unit=" rows") as bar:
         count = 0

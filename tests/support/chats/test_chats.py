@@ -139,7 +139,7 @@ def test_a_row_past_the_limit(monkeypatch):
 def test_the_command_prints_what_reads_back_the_same(console):
     found = read({"q": "hi\x1b\x9b", "a": "語"})
     env = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONIOENCODING": console}
-    assert read(script("support/chats/__init__.py", "c.jsonl", env=env).stdout, "again.jsonl") == found
+    assert read(script("support/chats/__main__.py", "c.jsonl", env=env).stdout, "again.jsonl") == found
 
 
 def test_layouts_that_are_easy_to_misread():
@@ -267,7 +267,7 @@ def test_the_command_shows_a_chat_and_takes_columns_and_a_system_text():
     with pytest.raises(UserError, match="no header with frage and antwrot"):
         chats.read("c.csv", columns=["Frage", "Antwrot"])
     flags, env = ["--columns", "frage", "Antwort", "--system", "Kurz."], os.environ | {"PYTHONPATH": str(ROOT)}
-    done = script("support/chats/__init__.py", "c.csv", *flags, env=env)
+    done = script("support/chats/__main__.py", "c.csv", *flags, env=env)
     assert json.loads(done.stdout)["messages"] == [{"role": "system", "content": "Kurz."}, *chat("Wann?", "Um neun.")]
     assert "keys ignored: id (1), input (1)" in done.stderr and "user: Wann?\n  assistant: [Um neun.]" in done.stderr
 

@@ -20,7 +20,7 @@ import sample
 from extras import ask, embed
 from extras.search import embedders
 from extras.search.ranking import Hit, Retriever
-from extras.t5 import Mesh
+from extras.shared.mesh import Mesh
 from support import UserError
 from support.cli import arguments
 from support.cli.console import note, run_script, show

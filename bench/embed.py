@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from bench.speed import _race
 from extras.search import embedders, index_file, ranking
 from extras.search.index_rows import Row
-from extras.t5 import Mesh
+from extras.shared.mesh import Mesh
 from support import UserError
 from support.cli import arguments
 from support.cli.console import need, run_script, show

@@ -16,7 +16,8 @@ import torch
 
 import sample
 from bench.speed import _race
-from extras.t5 import Mesh, Pretrained
+from extras.shared.mesh import Mesh
+from extras.t5 import Pretrained
 from support.cli import arguments
 from support.cli.console import need, run_script, show
 
@@ -62,7 +63,7 @@ def _sensors(count: int) -> list[tuple[str, str]]:
 def _compare(ours: Pretrained, theirs: Any, prompt: str) -> str:
     """Both write exactly 48 greedy tokens, so that a short reply does not decide the race."""
     ids = ours.encode(prompt)
-    source, mask = ours.mesh._padded([ids])
+    source, mask = ours.mesh.padded([ids])
     how = sample.Sampling(max_tokens=48, min_tokens=48, temperature=0)
     options = {"attention_mask": mask, "min_new_tokens": 48, "max_new_tokens": 48, "do_sample": False}
     written = theirs.generate(source, **options)

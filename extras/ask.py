@@ -23,7 +23,7 @@ import numpy as np
 import sample
 from extras.search.index_rows import Row, cell
 from extras.search.ranking import Hit, Retriever
-from extras.t5 import Mesh
+from extras.shared.mesh import Mesh
 from model import GPT
 from support import UserError
 from support.cli import arguments, terminal

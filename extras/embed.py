@@ -25,8 +25,7 @@ import numpy as np
 
 from extras.search import embedders, index_file, index_rows, passages
 from extras.search.ranking import Hit, Retriever, describe
-from extras.shared import commands
-from extras.t5 import Mesh
+from extras.shared.mesh import Mesh, parse_command, with_mesh_flags
 from support import UserError, files
 from support.cli import arguments
 from support.cli.console import command, note, progress, run_script, show
@@ -96,7 +95,7 @@ def _show(result: dict[str, Any]) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parsers = {"index": arguments.Parser(__doc__), "search": arguments.Parser(__doc__)}
-    add = commands.with_mesh_flags(parsers["index"])
+    add = with_mesh_flags(parsers["index"])
     add("file", help="a table, such as a CSV of questions and answers; a folder of documents; or a text, a row a line")
     add("--out", type=Path, metavar="INDEX", help="the file to write; only an index is replaced (NAME.idx, here)")
     add("--model", default=embedders.RECOMMENDED, help="an embedding model, a T5 or a checkpoint (%(default)s)")
@@ -110,7 +109,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     add("--batch", type=arguments.count, help="the most rows at a time on a device (as their length allows)")
 
-    add = commands.with_mesh_flags(parsers["search"])
+    add = with_mesh_flags(parsers["search"])
     add("index", type=Path, help="a file that `index` wrote")
     add("query", nargs="?", help="what to look for")
     add("--queries", metavar="FILE", help="many: a line each, or a table with --columns or --template")
@@ -125,7 +124,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.add_argument("--encoding", type=arguments.encoding, help="of a file that is not Unicode, such as cp1252")
         parser.add_argument("--data", default="data", metavar="DIR", help="the folder of downloads (data)")
 
-    name, args = commands.parse(__doc__, parsers, argv)
+    name, args = parse_command(__doc__, parsers, argv)
     {"index": _index, "search": _search}[name](args, Mesh(args.device, args.mesh))
 
 

@@ -5,84 +5,39 @@
     torchrun --nproc-per-node 4 -m extras.t5 finetune google/flan-t5-small --chats pairs.csv --out runs/t5 --mesh 2,2
 
 The encoder reads the prompt once, and the decoder writes the reply a token at a time, as a GPT does. The model is in
-t5_model.py. Under torchrun the processes form a grid, DATA by MODEL. Those in one line of it hold one model between
-them, and see the same rows. The lines see different rows, and add up their gradients.
+t5_model.py. Under torchrun, `--mesh` shares out the rows and the model: see shared/mesh.py.
 """
 
 from __future__ import annotations
 
 import json
 import math
-import os
 import re
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import sentencepiece as spm
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
 import sample
 from extras import t5_model
 from extras.huggingface import hub
-from extras.shared import commands
+from extras.shared.mesh import Mesh, parse_command, with_mesh_flags
 from sft import is_held_out
 from support import UserError, _kernels, chats, files
 from support.cli import arguments
 from support.cli.console import need, note, progress, run_script, show
-from support.machine import Machine
 from tokenizer import Chat
 from train import lr_factor
 
 _Pair = tuple[list[int], list[int]]  # the ids to read, and the ids to write
 _TOKENIZER_FILES = ["tokenizer.json", "spiece.model", "tokenizer_config.json", "special_tokens_map.json"]
-
-
-class Mesh(Machine):
-    """The grid of processes. `rank` and `world` count its lines; `shards` processes make a line."""
-
-    def __init__(self, device: str | None = None, shape: Sequence[int] | None = None) -> None:
-        processes = int(os.environ.get("WORLD_SIZE", "1"))
-        lines, self.shards = shape or (processes, 1)
-        if (wanted := lines * self.shards) != processes:
-            raise UserError(f"this --mesh needs `torchrun --nproc-per-node {wanted}`; the processes are {processes}")
-        super().__init__(device, "float32")  # T5's states outgrow float16
-        self.rank, self.world = self.rank // self.shards, lines
-        if processes > 1:
-            self.grid = dist.init_device_mesh(self.device.type, (lines, self.shards), mesh_dim_names=("data", "model"))
-
-    def _add_up(self, tensor: Tensor, axis: str) -> Tensor:
-        if (self.world if axis == "data" else self.shards) > 1:
-            dist.all_reduce(tensor, group=self.grid.get_group(axis))
-        return tensor
-
-    def _map(self, work: Callable[[list[Any]], list[Any]], items: list[Any]) -> list[Any]:
-        """work(items), with each line doing every `world`th item. Shares may be unequal or empty: none is padded."""
-        done = [work(items[self.rank :: self.world])] * (self.world * self.shards)
-        if self.world > 1:
-            dist.all_gather_object(done, done[0], self._group)
-        return [done[i % self.world * self.shards][i // self.world] for i in range(len(items))]
-
-    def _batches(self, lengths: Sequence[int], most: int | None = None) -> Iterator[list[int]]:
-        """Which rows to compute together: those of like length, so that little is padding, and few if they are long."""
-        order, start = sorted(range(len(lengths)), key=lambda i: -lengths[i]), 0
-        while start < len(order):
-            fit = max(1, (1024 if self.device.type == "cpu" else 8192) // lengths[order[start]])
-            size = min(fit, most or fit)
-            yield order[start : start + size]
-            start += size
-
-    def _padded(self, rows: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
-        """Lists of ids to (B, T) ids, and a mask that is true on the real ones."""
-        T = max(map(len, rows))
-        ids = torch.tensor([row + [-1] * (T - len(row)) for row in rows], device=self.device)
-        return ids.clamp(min=0), ids >= 0
 
 
 class Pretrained:
@@ -137,14 +92,14 @@ class Pretrained:
 
         def work(sources: list[list[int]]) -> list[str]:
             replies = [""] * len(sources)
-            for rows in self.mesh._batches([len(source) for source in sources], 64):
-                decoder: Any = _Decoder(self.model, *self.mesh._padded([sources[i] for i in rows]), how.max_tokens)
+            for rows in self.mesh.batches([len(source) for source in sources], 64):
+                decoder: Any = _Decoder(self.model, *self.mesh.padded([sources[i] for i in rows]), how.max_tokens)
                 steps = list(sample.generate(decoder, [self._start], how, [self._end], samples=len(rows)))
                 for place, i in enumerate(rows):
                     replies[i] = self.decode([token for step in steps if (token := step[place]) is not None])
             return replies
 
-        return self.mesh._map(work, sources)
+        return self.mesh.map(work, sources)
 
 
 class _Decoder(torch.nn.Module):
@@ -210,20 +165,20 @@ def _backward(t5: Pretrained, batch: list[_Pair], micro_batch: int | None) -> tu
     model, mesh = t5.model.train(), t5.mesh
     mine, targets = batch[mesh.rank :: mesh.world], sum(len(target) for _, target in batch)
     loss = torch.zeros((), device=mesh.device)
-    for rows in mesh._batches([len(source) + len(target) for source, target in mine], micro_batch):
-        ids, real = mesh._padded([[t5._start, *mine[i][1]] for i in rows])
-        logits = model(*mesh._padded([mine[i][0] for i in rows]), ids[:, :-1])  # each id predicts the next
+    for rows in mesh.batches([len(source) + len(target) for source, target in mine], micro_batch):
+        ids, real = mesh.padded([[t5._start, *mine[i][1]] for i in rows])
+        logits = model(*mesh.padded([mine[i][0] for i in rows]), ids[:, :-1])  # each id predicts the next
         part = F.cross_entropy(logits[real[:, 1:]], ids[:, 1:][real[:, 1:]], reduction="sum") / targets
         part.backward()
         loss += part.detach()
     with torch.no_grad():
-        gradients = {p: mesh._add_up(_local(p.grad), "data") for p in model.parameters()}
+        gradients = {p: mesh.add_up(_local(p.grad), "data") for p in model.parameters()}
         # The norm is the whole model's: the pieces of a sharded weight add up, and one that all hold counts once.
         squares = [g.norm() ** 2 / (1 if hasattr(p, "to_local") else mesh.shards) for p, g in gradients.items()]
-        norm = mesh._add_up(torch.stack(squares).sum(), "model").sqrt().item()
+        norm = mesh.add_up(torch.stack(squares).sum(), "model").sqrt().item()
         for gradient in gradients.values():
             gradient /= max(1.0, norm)
-    return mesh._add_up(loss, "data").item(), norm
+    return mesh.add_up(loss, "data").item(), norm
 
 
 def _fit(t5: Pretrained, pairs: list[_Pair], args: Namespace) -> None:
@@ -231,7 +186,7 @@ def _fit(t5: Pretrained, pairs: list[_Pair], args: Namespace) -> None:
     weights = list(t5.model.parameters())
     groups = [{"params": [p for p in weights if hasattr(p, "to_local") == cut]} for cut in (False, True)]
     optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
-    torch.manual_seed(hash((args.seed, t5.mesh.rank)))  # for dropout: alike within a line of the mesh
+    torch.manual_seed(hash((args.seed, t5.mesh.rank)))  # dropout must be alike in the processes that share a model
     shuffler, waiting = torch.Generator().manual_seed(args.seed), list[int]()
     losses, saved_at = [], time.monotonic()
     for step in progress(iterable=range(args.steps), unit="step"):
@@ -262,7 +217,7 @@ def _finetune(args: Namespace, mesh: Mesh) -> None:
 
     conversations = mesh.once(prepare)
     if args.batch < mesh.world:
-        raise UserError(f"a batch of {args.batch} rows cannot feed {mesh.world} lines of the mesh: raise --batch")
+        raise UserError(f"a batch of {args.batch} rows cannot feed {mesh.world} groups of processes: raise --batch")
     t5 = Pretrained(args.model, mesh, **({} if args.dropout is None else {"dropout": args.dropout}))
     held = [chat for chat in conversations if is_held_out(chat, args.val_frac)]
     if len(conversations) * args.val_frac < 1 or len(held) == len(conversations):
@@ -296,7 +251,7 @@ def _generate(args: Namespace, mesh: Mesh) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parsers = {"generate": arguments.Parser(__doc__), "finetune": arguments.Parser(__doc__)}
-    add = commands.with_mesh_flags(parsers["generate"])
+    add = with_mesh_flags(parsers["generate"])
     add("model", help="a T5's hub name or folder")
     add("--prompt", action="append", required=True, help="may be repeated, for a line of output each")
     add("--system", help="the system text, if the model was tuned with one")
@@ -306,7 +261,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--top-p", type=arguments.share, default=1.0, help="draw from the likeliest tokens that add up to P only (1)")
     add("--seed", type=arguments.whole, help="repeats a draw (a new one each time)")
 
-    add = commands.with_mesh_flags(parsers["finetune"])
+    add = with_mesh_flags(parsers["finetune"])
     add("model", help="a T5's hub name or folder")
     add("--chats", nargs="+", required=True, metavar="PATH", help="any files or URLs that sft.py reads")
     add("--columns", nargs=2, metavar=("QUESTION", "ANSWER"), help="the two columns or keys to learn from")
@@ -323,7 +278,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--val-frac", type=arguments.fraction, default=0.03, help="the share of the chats to hold out (0.03)")
     add("--seed", type=arguments.whole, default=0, help="(0)")
 
-    command, args = commands.parse(__doc__, parsers, argv)
+    command, args = parse_command(__doc__, parsers, argv)
     {"generate": _generate, "finetune": _finetune}[command](args, Mesh(args.device, args.mesh))
 
 

@@ -16,7 +16,7 @@ BATCH = [([*range(3, 5 + 3 * i), 1], [*range(20 - i, 21 + i), 1]) for i in range
 def measure(folder, mesh):
     """The same code serves as the reference, on a mesh of one."""
     loaded, seen = t5.Pretrained(folder, mesh, dropout=0.0, chunk=5), {}
-    model, inputs = loaded.model, (*mesh._padded([s for s, _ in BATCH]), mesh._padded([t for _, t in BATCH])[0])
+    model, inputs = loaded.model, (*mesh.padded([s for s, _ in BATCH]), mesh.padded([t for _, t in BATCH])[0])
     with torch.profiler.profile() as profile, torch.no_grad():
         seen["logits"] = model(*inputs)
     seen["exchanges"] = {event.key: event.count for event in profile.key_averages() if event.key.startswith("gloo:")}

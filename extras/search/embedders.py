@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from extras.huggingface import hub
-from extras.t5 import Mesh, Pretrained
+from extras.shared.mesh import Mesh
+from extras.t5 import Pretrained
 from model import GPT
 from support import UserError
 from support.cli.console import need
@@ -36,7 +37,7 @@ class Encoder:
 
     def __call__(self, texts: list[str], batch: int | None = None, queries: bool = False) -> np.ndarray:
         """(N, C) vectors of length 1. Under torchrun each line of the mesh does its share, and all get the whole."""
-        vectors, cut = zip(*self.mesh._map(lambda mine: self._embed(mine, batch, queries), texts), strict=True)
+        vectors, cut = zip(*self.mesh.map(lambda mine: self._embed(mine, batch, queries), texts), strict=True)
         self.cut += sum(cut)
         return np.stack(vectors)
 
@@ -116,8 +117,8 @@ class MeanOfStates(Encoder):
         whole = [self.tokenize(self.prefixes[not queries] + text) for text in texts]
         rows = [ids if len(ids) <= self.context else ids[: self.context - len(self.end)] + self.end for ids in whole]
         vectors = torch.empty(len(rows), self.width)
-        for some in self.mesh._batches([len(row) for row in rows], batch):
-            ids, mask = self.mesh._padded([rows[i] for i in some])
+        for some in self.mesh.batches([len(row) for row in rows], batch):
+            ids, mask = self.mesh.padded([rows[i] for i in some])
             # Padding must stay out of both attention and the mean, or a vector would depend on its neighbours' length.
             total = (self.states(ids, mask) * mask[..., None]).sum(1)  # (B, C)
             vectors[some] = F.normalize(total, dim=1).cpu()  # the sum points the same way as the mean

@@ -17,7 +17,7 @@ import numpy as np
 from extras.search import embedders
 from extras.search.index_file import Index
 from extras.search.index_rows import Row
-from extras.t5 import Mesh
+from extras.shared.mesh import Mesh
 from support import UserError, files
 
 _CJK = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese have no spaces, so each character is a word

@@ -15,7 +15,7 @@ from test_t5 import KINDS, ours, refused, tiny, torchrun  # noqa: F401  (tiny is
 
 from extras import embed
 from extras.search import embedders, index_file, passages, ranking
-from extras.t5 import Mesh
+from extras.shared.mesh import Mesh
 from support.runs import checkpoint
 
 TEXTS = [prose(1 + i % 4, i).strip().replace("\n", " ") for i in range(23)]
@@ -67,7 +67,7 @@ def test_a_folder_with_only_an_encoder_will_do(models):
 
 def test_batches_hold_each_row_once_and_little_padding():
     lengths = np.random.default_rng(0).integers(1, 200, 3000).tolist() + [50_000]
-    batches = list(Mesh("cpu")._batches(lengths))
+    batches = list(Mesh("cpu").batches(lengths))
     assert sorted(i for batch in batches for i in batch) == list(range(3001))
     assert sum(len(batch) * max(lengths[i] for i in batch) for batch in batches) < 1.02 * sum(lengths)
 

@@ -108,7 +108,7 @@ def test_the_logits_are_those_of_transformers_whatever_the_chunk(tiny, kind, chu
 @pytest.mark.parametrize("micro_batch", [1, None])
 def test_the_loss_and_its_clipped_gradients_are_those_of_transformers(tiny, kind, micro_batch):
     loaded, reference = ours(tiny[kind], dropout=0.0, chunk=4), theirs(tiny[kind])
-    (source, mask), (labels, real) = (loaded.mesh._padded(side) for side in zip(*mesh_probe.BATCH, strict=True))
+    (source, mask), (labels, real) = (loaded.mesh.padded(side) for side in zip(*mesh_probe.BATCH, strict=True))
     reference.zero_grad()
     loss = reference(source, mask, labels=labels.masked_fill(~real, -100)).loss
     loss.backward()

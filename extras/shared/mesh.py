@@ -1,0 +1,80 @@
+"""A grid of processes, and the command line of a script that runs on one.
+
+Under torchrun the grid is DATA by MODEL. A group of MODEL processes holds one model between them (tensor parallelism),
+and they see the same rows. The DATA groups see different rows (data parallelism).
+"""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from support import UserError
+from support.cli import arguments
+from support.machine import Machine
+
+
+class Mesh(Machine):
+    """`rank` and `world` count the data-parallel groups, and `shards` processes make a group."""
+
+    def __init__(self, device: str | None = None, shape: Sequence[int] | None = None) -> None:
+        processes = int(os.environ.get("WORLD_SIZE", "1"))
+        groups, self.shards = shape or (processes, 1)
+        if (wanted := groups * self.shards) != processes:
+            raise UserError(f"this --mesh needs `torchrun --nproc-per-node {wanted}`; the processes are {processes}")
+        super().__init__(device, "float32")  # T5's states outgrow float16
+        self.rank, self.world = self.rank // self.shards, groups
+        if processes > 1:
+            self.grid = dist.init_device_mesh(self.device.type, (groups, self.shards), mesh_dim_names=("data", "model"))
+
+    def add_up(self, tensor: Tensor, axis: str) -> Tensor:
+        if (self.world if axis == "data" else self.shards) > 1:
+            dist.all_reduce(tensor, group=self.grid.get_group(axis))
+        return tensor
+
+    def map(self, work: Callable[[list[Any]], list[Any]], items: list[Any]) -> list[Any]:
+        """work(items), with each group doing every `world`th item. Shares may be unequal or empty: none is padded."""
+        done = [work(items[self.rank :: self.world])] * (self.world * self.shards)
+        if self.world > 1:
+            dist.all_gather_object(done, done[0], self._group)
+        return [done[i % self.world * self.shards][i // self.world] for i in range(len(items))]
+
+    def batches(self, lengths: Sequence[int], most: int | None = None) -> Iterator[list[int]]:
+        """Which rows to compute together: those of like length, so that little is padding, and few if they are long."""
+        order, start = sorted(range(len(lengths)), key=lambda i: -lengths[i]), 0
+        while start < len(order):
+            fit = max(1, (1024 if self.device.type == "cpu" else 8192) // lengths[order[start]])
+            size = min(fit, most or fit)
+            yield order[start : start + size]
+            start += size
+
+    def padded(self, rows: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
+        """Lists of ids to (B, T) ids, and a mask that is true on the real ones."""
+        T = max(map(len, rows))
+        ids = torch.tensor([row + [-1] * (T - len(row)) for row in rows], device=self.device)
+        return ids.clamp(min=0), ids >= 0
+
+
+def with_mesh_flags(parser: arguments.Parser) -> Callable[..., object]:
+    """Add the flags that every command on a mesh has."""
+    parser.add_argument("--mesh", type=arguments.mesh, metavar="DATA,MODEL", help="torchrun's processes (all on DATA)")
+    parser.add_argument("--device", help="cpu, cuda, cuda:1 or mps (the best here)")
+    return parser.add_argument
+
+
+def parse_command(
+    doc: str | None, parsers: dict[str, arguments.Parser], argv: Sequence[str] | None
+) -> tuple[str, Namespace]:
+    """The first word chooses the parser for the rest."""
+    first = arguments.Parser(doc)
+    first.add_argument("command", choices=list(parsers))
+    first.add_argument("flags", nargs="...", help="`COMMAND --help` lists them")
+    chosen = first.parse_args(argv)
+    parsers[chosen.command].prog += f" {chosen.command}"
+    return chosen.command, parsers[chosen.command].parse_intermixed_args(chosen.flags)

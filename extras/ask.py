@@ -90,11 +90,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("index", type=Path, help="a file that `python -m extras.embed index` wrote")
     add("--ckpt", help="a chat model to word the reply; without one, the row is quoted")
     add("--prompt", metavar="TEXT", help="one question; without it, a chat opens")
-    add(
-        "--threshold",
-        type=arguments.number(float, lambda x: abs(x) <= 1, "from -1 to 1"),
-        help="the least cosine (derived)",
-    )
+    cosine = arguments.number(float, lambda x: abs(x) <= 1, "from -1 to 1")
+    add("--threshold", type=cosine, help="the least cosine that counts as near (derived)")
     add("--model", help="where the index's embedding model is now, if it has moved")
     add("--device", help="cpu, cuda, cuda:1 or mps (the best here)")
     args = parser.parse_args(argv)

@@ -4,12 +4,12 @@
     python -m extras.embed index parts.csv --template "{name}: {description}"
     python -m extras.embed search parts.idx "something that moves water" --top-k 5 --hybrid
 
-A model turns each token into a state that reflects the words around it. Pooling, such as the mean of a row's states,
+A model turns each token into a hidden state, which reflects the words around it. Pooling, such as their mean,
 makes one vector for the whole row: its embedding. Rows that say similar things get vectors that point a similar way,
 above all if the model was trained for that (Reimers and Gurevych 2019, arXiv:1908.10084). At length 1, the product of
 two vectors is the cosine of their angle, so one matrix product scores every row. There is no need to approximate.
 
-The models are in embedders.py, and the ranking, with its keyword search, is in _retrieval.py.
+The models are in search/embedders.py, and the ranking, with its keyword search, is in search/ranking.py.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from __future__ import annotations
 import json
 import sys
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ from extras.search.ranking import Hit, Retriever, describe
 from extras.shared.mesh import Mesh, parse_command, with_mesh_flags
 from support import UserError, files
 from support.cli import arguments
-from support.cli.console import command, note, progress, run_script, show
+from support.cli.console import command, note, run_script, show
 
 
 def _index(args: Namespace, mesh: Mesh) -> None:
@@ -40,32 +40,22 @@ def _index(args: Namespace, mesh: Mesh) -> None:
         return index_rows.read(args.file, args)
 
     rows = mesh.once(read)
-    texts = [row.text for row in rows]
     encoder = embedders.load(args.model, mesh, args.context, args.data)
     encoder.prefixes = args.prefixes or encoder.prefixes
-    about = describe(encoder, args.model, texts[0])
-
-    def vectors() -> Iterator[np.ndarray]:
-        encoder.cut = 0
-        with progress(total=len(texts), unit="row") as bar:
-            for start in range(0, len(texts), embedders.WINDOW):
-                some = encoder(texts[start : start + embedders.WINDOW], args.batch)
-                if not np.isfinite(some).all():
-                    raise UserError(f"{args.model} gives vectors that are not finite: its weights are damaged")
-                bar.update(len(some))
-                yield some
-
-    index_file.write(out, about, vectors(), [index_file.record(row) for row in rows])
+    metadata = describe(encoder, args.model, rows[0].text)
+    encoder.cut = 0
+    vectors = encoder([row.text for row in rows], args.batch)
+    if not np.isfinite(vectors).all():
+        raise UserError(f"{args.model} gives vectors that are not finite: its weights are damaged")
+    mesh.once(lambda: index_file.write(out, metadata, vectors, rows))
     if encoder.cut:
         note(f"{encoder.cut:,} rows are longer than the context, and count by their first {encoder.context} tokens")
     note(f"saved {len(rows):,} rows in {out}. To ask it questions: {command('extras.ask', out)}")
 
 
 def _search(args: Namespace, mesh: Mesh) -> None:
-    if (args.query is None) == (args.queries is None):
-        raise UserError("give either a QUERY, in quotation marks, or --queries FILE")
-    if args.query is not None and not args.query.strip():
-        raise UserError("the query is empty: say what to look for")
+    if bool((args.query or "").strip()) == bool(args.queries):
+        raise UserError("give either a QUERY, in quotation marks and not empty, or --queries FILE")
     if args.queries:
         queries = mesh.once(lambda: index_rows.queries(args.queries, args))
     else:
@@ -73,22 +63,18 @@ def _search(args: Namespace, mesh: Mesh) -> None:
     retriever = Retriever(args.index, mesh, args.model, args.data)
     for query, hits in zip(queries, retriever.search(queries, args.top_k, args.hybrid), strict=True):
         for hit in hits:
-            _show(({"query": query} if args.queries else {}) | _result(hit, args.hybrid))
+            _show(hit, {"query": query} if args.queries else {}, args.hybrid)
 
 
-def _result(hit: Hit, hybrid: bool) -> dict[str, Any]:
-    result = {"row": hit.row.number, "score": round(hit.score, 6)}
+def _show(hit: Hit, result: dict[str, Any], hybrid: bool) -> None:
+    """Print a JSON line. What the console would drop or garble is escaped, so that it still reads back the same."""
+    result |= {"row": hit.row.number, "score": round(hit.score, 6)}
     if hybrid:
         result["cosine"] = round(hit.cosine, 6)
     for name, value in hit.row.fields.items():
         while name in result or name == "query":  # a table may have a "score" of its own
             name = "_" + name
         result[name] = value
-    return result
-
-
-def _show(result: dict[str, Any]) -> None:
-    """Escape what the console would drop or garble, so that the line still reads back as the same JSON."""
     line = json.dumps(result, ensure_ascii=False)
     show(line if line.isprintable() and sys.stdout.encoding.lower() == "utf-8" else json.dumps(result))
 
@@ -101,12 +87,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--model", default=embedders.RECOMMENDED, help="an embedding model, a T5 or a checkpoint (%(default)s)")
     add("--prefixes", nargs=2, metavar=("QUERY", "ROW"), help="what the model wants before each text (its own)")
     add("--passage-length", type=arguments.count, metavar="N", help=f"characters ({passages.LENGTH}); cuts a text")
-    add(
-        "--context",
-        type=arguments.count,
-        default=512,
-        help="the tokens of a row that count (512 at most)",
-    )
+    add("--context", type=arguments.count, default=512, help="the tokens of a row that count (512 at most)")
     add("--batch", type=arguments.count, help="the most rows at a time on a device (as their length allows)")
 
     add = with_mesh_flags(parsers["search"])

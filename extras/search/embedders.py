@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
 
 from extras.huggingface import hub
 from extras.shared.mesh import Mesh
 from extras.t5 import Pretrained
-from model import GPT
 from support import UserError
-from support.cli.console import need
+from support.cli.console import need, progress
 from support.runs import checkpoint
 
 RECOMMENDED = "sentence-transformers/all-MiniLM-L6-v2"
-WINDOW = 8192  # texts that are sorted by length together: enough to find their like, few enough to hold
+_WINDOW = 8192  # texts that are sorted by length together: enough to find their like, few enough to hold
 _E5 = re.compile(r"\be5-(small|base|large)(-v2)?\W*$")  # their cards ask for prefixes that their files do not name
 
 
@@ -36,10 +34,15 @@ class Encoder:
     prefixes: Sequence[str] = ("", "")  # what goes before a query, and before a row
 
     def __call__(self, texts: list[str], batch: int | None = None, queries: bool = False) -> np.ndarray:
-        """(N, C) vectors of length 1. Under torchrun each line of the mesh does its share, and all get the whole."""
-        vectors, cut = zip(*self.mesh.map(lambda mine: self._embed(mine, batch, queries), texts), strict=True)
-        self.cut += sum(cut)
-        return np.stack(vectors)
+        """(N, C) vectors of length 1. Under torchrun each data-parallel group does a share, and all get all."""
+        vectors, embed = [], functools.partial(self._embed, batch=batch, queries=queries)
+        with progress(total=len(texts), unit="row", delay=1) as bar:
+            for start in range(0, len(texts), _WINDOW):
+                some, cut = zip(*self.mesh.map(embed, texts[start : start + _WINDOW]), strict=True)
+                vectors.append(np.stack(some))
+                self.cut += sum(cut)
+                bar.update(len(some))
+        return np.concatenate(vectors)
 
     def _embed(self, texts: list[str], batch: int | None, queries: bool) -> list[tuple[np.ndarray, bool]]:
         """Each text's vector, and whether the text was cut."""
@@ -50,24 +53,20 @@ def load(name: str, mesh: Mesh, context: int = 512, data: str = "data", library:
     """An embedding model is known by its modules.json. Without `library`, even that kind is read as a plain T5."""
     if name == RECOMMENDED:  # say what to install before anything is downloaded
         need("sentence_transformers", "sentence-transformers")
-    if library and not _is_checkpoint(name) and (hub.folder(name, with_weights=False) / "modules.json").is_file():
-        return _EmbeddingModel(name, mesh, context)
-    return MeanOfStates(name, mesh, context, data)
-
-
-def _is_checkpoint(name: str) -> bool:
     path = Path(name).expanduser()
-    return path.is_file() or path.suffix == ".pt" or (path / "ckpt_final.pt").exists()
+    ours = path.is_file() or path.suffix == ".pt" or (path / "ckpt_final.pt").exists()
+    library = library and not ours and (hub.folder(name, with_weights=False) / "modules.json").is_file()
+    if mesh.shards > 1 and (ours or library):
+        raise UserError(f"only a T5 is split between devices, and {name} is none: make MODEL 1 in --mesh DATA,MODEL")
+    return _EmbeddingModel(name, mesh, context) if library else MeanPooling(name, mesh, context, data, ours)
 
 
 class _EmbeddingModel(Encoder):
-    """A model that was trained to put a question near its answer. Its library knows how it pools its states."""
+    """A model that was trained to put a question near its answer. Its library knows how it pools hidden states."""
 
     library = True
 
     def __init__(self, name: str, mesh: Mesh, context: int) -> None:
-        if mesh.shards > 1:
-            raise UserError(f"each device holds the whole of {name}: make MODEL 1 in --mesh DATA,MODEL")
         load_model = need("sentence_transformers", "sentence-transformers").SentenceTransformer
         need("transformers").utils.logging.disable_progress_bar()
         try:
@@ -93,16 +92,14 @@ class _EmbeddingModel(Encoder):
         return [(vector, len(ids) > self.context) for vector, ids in zip(vectors, whole, strict=True)]
 
 
-class MeanOfStates(Encoder):
-    """Any model turns each token into a state that reflects the words around it. Their mean stands for the text."""
+class MeanPooling(Encoder):
+    """Any model turns each token into a hidden state, which reflects its context. Their mean stands for the text."""
 
-    def __init__(self, name: str, mesh: Mesh, context: int, data: str) -> None:
+    def __init__(self, name: str, mesh: Mesh, context: int, data: str, is_checkpoint: bool) -> None:
         self.mesh, self.context = mesh, context
         self.end: list[int] = []  # what a text ends in, even if it is cut
-        if _is_checkpoint(name):
+        if is_checkpoint:
             model, tok, _ = checkpoint.load(Path(name).expanduser(), data)
-            if mesh.shards > 1:
-                _shard(model, mesh.grid["model"])
             model.to(mesh.device).eval()
             self.width, self.context = model.config.width, min(context, model.config.context)
             self.tokenize = lambda text: tok.encode(text) or [tok["<|endoftext|>"]]
@@ -123,26 +120,3 @@ class MeanOfStates(Encoder):
             total = (self.states(ids, mask) * mask[..., None]).sum(1)  # (B, C)
             vectors[some] = F.normalize(total, dim=1).cpu()  # the sum points the same way as the mean
         return [(vector, len(ids) > self.context) for vector, ids in zip(vectors.numpy(), whole, strict=True)]
-
-
-def _shard(model: GPT, mesh: Any) -> None:
-    """t5_model.shard, for a GPT. Its qkv cannot be cut between heads, so it is taken apart first."""
-    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-
-    if model.config.kind != "gpt" or model.config.kv_heads % mesh.size() or model.config.ffn_width % mesh.size():
-        raise UserError(f"{mesh.size()} devices cannot share this model's heads: change MODEL in --mesh DATA,MODEL")
-    for block in model.blocks:
-        attention: Any = block.attn
-        attention.qkv = _Apart(attention.qkv.weight.detach().split(attention.qkv.sizes))
-        first = {name: ColwiseParallel() for name in ("attn.qkv.parts.*", "ffn.gate", "ffn.up")}
-        parallelize_module(block, mesh, {**first, "attn.out": RowwiseParallel(), "ffn.down": RowwiseParallel()})
-
-
-class _Apart(nn.Module):
-    def __init__(self, weights: Sequence[Tensor]) -> None:
-        super().__init__()
-        self.parts = nn.ModuleList(nn.Linear(weight.size(1), len(weight), bias=False) for weight in weights)
-        self.load_state_dict({f"parts.{i}.weight": weight for i, weight in enumerate(weights)})
-
-    def forward(self, x: Tensor) -> list[Tensor]:
-        return [part(x) for part in self.parts]

@@ -73,11 +73,11 @@ def best(scores: np.ndarray, top_k: int) -> np.ndarray:
 
 
 def describe(encoder: embedders.Encoder, name: str, text: str) -> dict[str, Any]:
-    """What an index keeps of its model. A path says where that was, not what it was: a text's vector tells that."""
+    """What an index keeps of its model. A path says where that was, not what it was: a check vector tells that."""
     model = files.absolute(name) if os.path.exists(os.path.expanduser(name)) else name
-    vector = encoder([text[:100]])[0].round(6).astype(float).tolist()
-    about = {"width": len(vector), "model": model, "library": encoder.library, "prefixes": encoder.prefixes}
-    return about | {"context": encoder.context, "witness": {"text": text[:100], "vector": vector}}
+    check = {"text": text[:100], "vector": encoder([text[:100]])[0].round(6).astype(float).tolist()}
+    settings = {"library": encoder.library, "prefixes": encoder.prefixes, "context": encoder.context}
+    return {"model": model, **settings, "witness": check}  # "witness" is the check vector's name in the file
 
 
 class Hit(NamedTuple):
@@ -91,19 +91,19 @@ class Retriever:
 
     def __init__(self, path: Path, mesh: Mesh, model: str | None = None, data: str = "data") -> None:
         self.index = Index(path)
-        about = self.index.about
-        name, witness = model or about["model"], about["witness"]
+        metadata = self.index.metadata
+        name, check = model or metadata["model"], metadata["witness"]
         if not model and os.path.isabs(name) and not os.path.exists(name):
             raise UserError(f"{path} was built with {name}, which is gone: name its new place with --model")
-        self.encoder = embedders.load(name, mesh, about["context"], data, about["library"])
-        self.encoder.prefixes = about["prefixes"]
-        now = self.encoder([witness["text"]])[0]
-        if len(now) != about["width"] or not np.linalg.norm(now - witness["vector"]) < 0.01:
+        self.encoder = embedders.load(name, mesh, metadata["context"], data, metadata["library"])
+        self.encoder.prefixes = metadata["prefixes"]
+        now = self.encoder([check["text"]])[0]
+        if len(now) != metadata["width"] or not np.linalg.norm(now - check["vector"]) < 0.01:
             raise UserError(f"{name} is not the model that built {path}: name that with --model, or index again")
 
     @functools.cached_property
     def keywords(self) -> BM25:
-        return BM25(self.index.row(i).text for i in range(len(self.index)))
+        return BM25(self.index.row(i).text for i in range(len(self.index.vectors)))
 
     def search(self, queries: list[str], top_k: int, with_keywords: bool = False) -> Iterator[list[Hit]]:
         """For each query, the best rows."""
@@ -113,7 +113,6 @@ class Retriever:
 
     def cosines(self, queries: list[str]) -> Iterator[np.ndarray]:
         """For each query, its (N,) cosines with the rows. Vectors have length 1, so a product is a cosine."""
-        for window in range(0, len(queries), embedders.WINDOW):
-            vectors = self.encoder(queries[window : window + embedders.WINDOW], queries=True)
-            for start in range(0, len(vectors), 32):  # reading the matrix is the cost, so queries share a pass over it
-                yield from vectors[start : start + 32] @ self.index.vectors.T
+        vectors = self.encoder(queries, queries=True)
+        for start in range(0, len(vectors), 32):  # reading the matrix is the cost, so queries share a pass over it
+            yield from vectors[start : start + 32] @ self.index.vectors.T

@@ -73,7 +73,7 @@ def test_a_mistake_gets_one_short_message(faq, flags, says, capsys):
 
 @pytest.mark.real
 def test_a_real_faq_becomes_an_assistant(capsys):
-    bench._main([])
+    bench.main([])
     scores = {what: int(count) for what, count in re.findall(r"(.*): (\d+) of", capsys.readouterr().out)}
     assert scores["paraphrases, quoted rightly"] >= 27 and scores["general, given no row"] >= 27
     embed.main(["index", str(ROOT / "bench/campsite/faq.csv")])

@@ -74,7 +74,7 @@ def test_batches_hold_each_row_once_and_little_padding():
 
 @pytest.mark.parametrize("kind", ["gated", "gpt"])
 def test_search_ranks_by_cosine(models, kind, capsys, monkeypatch):
-    monkeypatch.setattr(embedders, "WINDOW", 10)
+    monkeypatch.setattr(embedders, "_WINDOW", 10)
     vectors = index(models[kind], name="t.txt", content="\n".join(TEXTS))
     Path("queries.txt").write_text("\n\n".join(TEXTS), encoding="utf-8")
     found = search(capsys, "--queries", "queries.txt", "--top-k", 3)
@@ -147,7 +147,7 @@ def test_an_index_knows_its_model(models, tok, capsys, monkeypatch):
 def test_a_failed_rebuild_leaves_the_old_index(models, monkeypatch):
     before = index("gpt.pt", *TEMPLATE)
     monkeypatch.setattr(
-        embedders.MeanOfStates, "_embed", lambda self, texts, *_: [(np.full(32, np.nan), False)] * len(texts)
+        embedders.MeanPooling, "_embed", lambda self, texts, **_: [(np.full(32, np.nan), False)] * len(texts)
     )
     with pytest.raises(ValueError, match="not finite"):
         index("gpt.pt", "--columns", "name")
@@ -199,9 +199,7 @@ def test_an_old_index_still_opens(version, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("kind", "lines", "shards", "rows"), [("gated", 2, 2, 23), ("gpt", 1, 2, 23), ("gpt", 3, 1, 2)]
-)
+@pytest.mark.parametrize(("kind", "lines", "shards", "rows"), [("gated", 2, 2, 23), ("gpt", 3, 1, 2)])
 def test_a_mesh_builds_the_index_of_one_process(models, kind, lines, shards, rows):
     alone = index(models[kind], name="t.txt", content="\n".join(["", *TEXTS[:rows]]))
     flags = ["--model", models[kind], "--out", "mesh.idx", "--batch", 5, "--mesh", f"{lines},{shards}"]

@@ -64,12 +64,12 @@ def _compare(ours: Pretrained, theirs: Any, prompt: str) -> str:
     """Both write exactly 48 greedy tokens, so that a short reply does not decide the race."""
     ids = ours.encode(prompt)
     source, mask = ours.mesh.padded([ids])
-    how = sample.Sampling(max_tokens=48, min_tokens=48, temperature=0)
+    greedy = sample.Sampling(max_tokens=48, min_tokens=48, temperature=0)
     options = {"attention_mask": mask, "min_new_tokens": 48, "max_new_tokens": 48, "do_sample": False}
     written = theirs.generate(source, **options)
-    same = ours.generate([ids], how)[0] == ours.decode(written[0].tolist())
+    same = ours.generate([ids], greedy)[0] == ours.decode(written[0].tolist())
     gap = (ours.model(source, mask, written) - theirs(source, mask, written).logits).abs().max()
-    rivals = {"ours": lambda: ours.generate([ids], how), "theirs": lambda: theirs.generate(source, **options)}
+    rivals = {"ours": lambda: ours.generate([ids], greedy), "theirs": lambda: theirs.generate(source, **options)}
     seconds = _race(5, ours.mesh, **rivals)
     speed = f"{48 / seconds['ours']:.0f} tokens/s, {seconds['theirs'] / seconds['ours']:.2f} times transformers"
     return f"prompt of {len(ids)}: {speed}; logits within {gap:.0e}; {'the same' if same else 'ANOTHER'} text"
@@ -79,10 +79,9 @@ def _main() -> None:
     parser = arguments.Parser(__doc__)
     parser.add_argument("what", choices=["speed", "sensors"])
     parser.add_argument("models", nargs="*", default=["google-t5/t5-small", "google/flan-t5-small"], help="for speed")
-    parser.add_argument("--rows", type=arguments.number(int, lambda n: 0 < n <= 10**6, "up to a million"), default=2000)
     args = parser.parse_args()
     if args.what == "sensors":
-        return show("\n".join(["input,output", *(f'"{tag}",{label}' for tag, label in _sensors(args.rows))]))
+        return show("\n".join(["input,output", *(f'"{tag}",{label}' for tag, label in _sensors(2000))]))
     mesh = Mesh()
     show(f"torch {torch.__version__} on {mesh}, {torch.get_num_threads()} threads")
     for name in args.models:

@@ -9,7 +9,7 @@ on down, the model is overfitting. On the right are bits per byte, which also co
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from support.cli.console import need, note, run_script
 from support.runs import log_file
 
 _AXES = {"steps": "step", "tokens": "tokens", "time": "time"}
+_TITLES = ["loss: training (line) and validation (dots)", "bits per byte, on a sample (dots) and on all (star)"]
 
 
 def _read(run: str) -> list[dict[str, Any]]:
@@ -59,42 +60,30 @@ def _draw_scores(axes: Any, log: list[dict[str, Any]], x: str, y: str, color: st
     return axes.plot([line[x] for line in sampled], [line[y] for line in sampled], "o-", color=color, markersize=4)[0]
 
 
-def _figure(runs: dict[str, list[dict[str, Any]]], x: str) -> Any:
-    figure = need("matplotlib.figure").Figure(figsize=(10, 4), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    handles = []
-    for i, log in enumerate(runs.values()):
-        left.plot(*_curve(log[1:], _AXES[x]), color=f"C{i}", linewidth=0.8, alpha=0.7)
-        _draw_scores(left, log, _AXES[x], "val", f"C{i}")
-        handles.append(_draw_scores(right, log, _AXES[x], "bpb", f"C{i}"))
-    for axes, title in [
-        (left, "loss: training (line) and validation (dots)"),
-        (right, "bits per byte, on a sample (dots) and on all (star)"),
-    ]:
-        axes.set(title=title, xlabel="seconds" if x == "time" else x)
-        axes.grid(alpha=0.3)
-    _legend(right, handles, runs)
-    return figure
-
-
-def _figure_of(runs: dict[str, list[dict[str, Any]]], x: str, keys: list[str]) -> Any:
-    """A panel for each of these keys of the logs."""
+def _figure(runs: dict[str, list[dict[str, Any]]], x: str, keys: Sequence[str] = ()) -> Any:
+    """A panel for each of these keys of the logs, or else one for the loss and one for bits per byte."""
     logged = {key for log in runs.values() for line in log[1:] for key in line}
     if missing := [key for key in keys if key not in logged]:
         raise UserError(f"no run has logged {missing[0]!r}: --y takes {', '.join(sorted(logged)) or 'nothing yet'}")
-    figure = need("matplotlib.figure").Figure(figsize=(5 * len(keys), 4), layout="constrained")
-    for axes, key in zip(figure.subplots(1, len(keys), squeeze=False)[0], keys, strict=True):
-        handles = [axes.plot(*_curve(log[1:], _AXES[x], key), ".-", markersize=3)[0] for log in runs.values()]
-        axes.set_title(key, parse_math=False)
+    titles = keys or _TITLES
+    figure = need("matplotlib.figure").Figure(figsize=(5 * len(titles), 4), layout="constrained")
+    panels, handles = figure.subplots(1, len(titles), squeeze=False)[0], []
+    for i, log in enumerate(runs.values()):
+        if keys:
+            for axes, key in zip(panels, keys, strict=True):
+                [handle] = axes.plot(*_curve(log[1:], _AXES[x], key), ".-", markersize=3)
+        else:
+            panels[0].plot(*_curve(log[1:], _AXES[x]), color=f"C{i}", linewidth=0.8, alpha=0.7)
+            _draw_scores(panels[0], log, _AXES[x], "val", f"C{i}")
+            handle = _draw_scores(panels[1], log, _AXES[x], "bpb", f"C{i}")
+        handles.append(handle)
+    for axes, title in zip(panels, titles, strict=True):
+        axes.set_title(title, parse_math=False)
         axes.set_xlabel("seconds" if x == "time" else x)
         axes.grid(alpha=0.3)
-    _legend(axes, handles, runs)
-    return figure
-
-
-def _legend(axes: Any, handles: list[Any], names: Iterable[str]) -> None:
-    for label in axes.legend(handles, [f" {name}" for name in names]).get_texts():
+    for label in panels[-1].legend(handles, [f" {name}" for name in runs]).get_texts():
         label.set_parse_math(False)  # a $ in a folder's name is no formula
+    return figure
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -102,14 +91,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or its log.jsonl")
     parser.add_argument("--x", choices=list(_AXES), default="steps", help="the horizontal axis (steps)")
     parser.add_argument("--y", nargs="+", metavar="KEY", help="keys of the log to draw (the loss and bits per byte)")
-    parser.add_argument(
-        "--out", type=Path, default="curves.png", metavar="FILE", help=".png, .svg or .pdf (curves.png)"
-    )
+    parser.add_argument("--out", type=Path, default="curves.png", help="a .png, .svg or .pdf file (curves.png)")
     args = parser.parse_args(argv)
     if args.out.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"--out {args.out} must end in .png, .svg or .pdf")
-    runs = {run: _read(run) for run in args.runs}
-    figure = _figure_of(runs, args.x, args.y) if args.y else _figure(runs, args.x)
+    figure = _figure({run: _read(run) for run in args.runs}, args.x, args.y or ())
     with files.replacing(args.out) as file:
         figure.savefig(file, format=args.out.suffix[1:].lower(), dpi=110)
     note(f"saved {args.out}")

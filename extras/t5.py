@@ -45,21 +45,16 @@ class Pretrained:
 
     def __init__(self, name: str | Path, mesh: Mesh, decoder: bool = True, **changes: Any) -> None:
         self.mesh, folder = mesh, hub.folder(name)
-        weights = hub.weights(folder)
         self._files = {part: (folder / part).read_bytes() for part in _TOKENIZER_FILES if (folder / part).is_file()}
         try:
-            self._about = json.loads((folder / "config.json").read_bytes())
-            self.model = t5_model.from_hugging_face(self._about, weights, decoder, **changes)
-            self._encode, self._decode, self._unknown = _tokenizer(self._files)
+            self._config = json.loads((folder / "config.json").read_bytes())
+            self.model = t5_model.from_hugging_face(self._config, hub.weights(folder), decoder, **changes)
+            self._encode, self._decode, self.unknown = _tokenizer(self._files)
             self._tidy = json.loads(self._files.get("tokenizer_config.json", "{}")).get("clean_up_tokenization_spaces")
         except ValueError as error:
             raise UserError(f"{name} cannot be loaded as a T5 such as google/flan-t5-small: {error}") from None
         _kernels.choose(self.model)
-        self._start, self._end = self._about.get("decoder_start_token_id") or 0, self._about.get("eos_token_id", 1)
-        # Some files hold copies of the embedding table, and t5-small a bias that nothing reads. They go back out too.
-        copies = [key for key in weights if "embed_tokens" in key or (self.model.config.tied and "lm_head" in key)]
-        unused = {key: weights[key].float().clone() for key in weights if "EncDecAttention.relative" in key}
-        self._copies, self._unused = copies, unused
+        self.start, self._end = self._config.get("decoder_start_token_id") or 0, self._config.get("eos_token_id", 1)
         if mesh.shards > 1:
             t5_model.shard(self.model, mesh.grid["model"])
         self.model.to(mesh.device)  # after the cut, so that a device never has to hold the whole
@@ -75,26 +70,25 @@ class Pretrained:
 
     def save(self, out: Path) -> None:
         """Every process calls this, and the first one writes. config.json comes last: with it, a folder is whole."""
-        weights = t5_model.to_hugging_face(self.model) | self._unused
-        weights |= {name: weights["shared.weight"].clone() for name in self._copies}
-        about = self._about | {key: "float32" for key in ("dtype", "torch_dtype") if key in self._about}
+        weights = t5_model.to_hugging_face(self.model)
+        config = self._config | {key: "float32" for key in ("dtype", "torch_dtype") if key in self._config}
 
         def write() -> None:
             contents = self._files | {"model.safetensors": need("safetensors.torch").save(weights, {"format": "pt"})}
-            for name, content in (contents | {"config.json": json.dumps(about, indent=2).encode()}).items():
+            for name, content in (contents | {"config.json": json.dumps(config, indent=2).encode()}).items():
                 with files.replacing(out / name) as file:
                     file.write(content)
 
         self.mesh.once(write)
 
-    def generate(self, sources: list[list[int]], how: sample.Sampling) -> list[str]:
-        """A reply to each source. Shards must draw alike, so unless it is greedy, `how` needs a seed on a mesh."""
+    def generate(self, sources: list[list[int]], sampling: sample.Sampling) -> list[str]:
+        """A reply to each source. Shards must draw alike, so unless it is greedy, `sampling` needs a seed on a mesh."""
 
         def work(sources: list[list[int]]) -> list[str]:
             replies = [""] * len(sources)
             for rows in self.mesh.batches([len(source) for source in sources], 64):
-                decoder: Any = _Decoder(self.model, *self.mesh.padded([sources[i] for i in rows]), how.max_tokens)
-                steps = list(sample.generate(decoder, [self._start], how, [self._end], samples=len(rows)))
+                decoder: Any = _Decoder(self.model, *self.mesh.padded([sources[i] for i in rows]), sampling.max_tokens)
+                steps = list(sample.generate(decoder, [self.start], sampling, [self._end], samples=len(rows)))
                 for place, i in enumerate(rows):
                     replies[i] = self.decode([token for step in steps if (token := step[place]) is not None])
             return replies
@@ -117,7 +111,7 @@ class _Decoder(torch.nn.Module):
 
 
 def _tokenizer(found: dict[str, bytes]) -> tuple[Callable[[str], list[int]], Callable[[Any], str], int]:
-    """Text to ids, ids to text, and the id of what has no piece."""
+    """Text to ids, ids to text, and the id of what has no token."""
     library = need("tokenizers") if "tokenizer.json" in found else None
     try:
         if library is None:
@@ -151,7 +145,7 @@ def _pairs(t5: Pretrained, conversations: list[Chat], context: int) -> tuple[lis
             replies.append(" ".join(chat[i]["content"].split()))
     if cut or dropped:
         note(f"too long for the context of {context}: {cut:,} prompts cut in the middle, {dropped:,} replies left out")
-    if lossy := sum(t5._unknown in target for _, target in pairs):
+    if lossy := sum(t5.unknown in target for _, target in pairs):
         note(f"{lossy:,} of {len(pairs):,} replies hold characters that this T5 cannot write, such as {{ < or Korean")
     return pairs, replies
 
@@ -166,7 +160,7 @@ def _backward(t5: Pretrained, batch: list[_Pair], micro_batch: int | None) -> tu
     mine, targets = batch[mesh.rank :: mesh.world], sum(len(target) for _, target in batch)
     loss = torch.zeros((), device=mesh.device)
     for rows in mesh.batches([len(source) + len(target) for source, target in mine], micro_batch):
-        ids, real = mesh.padded([[t5._start, *mine[i][1]] for i in rows])
+        ids, real = mesh.padded([[t5.start, *mine[i][1]] for i in rows])
         logits = model(*mesh.padded([mine[i][0] for i in rows]), ids[:, :-1])  # each id predicts the next
         part = F.cross_entropy(logits[real[:, 1:]], ids[:, 1:][real[:, 1:]], reduction="sum") / targets
         part.backward()
@@ -244,8 +238,8 @@ def _generate(args: Namespace, mesh: Mesh) -> None:
     system = [{"role": "system", "content": args.system}] if args.system else []
     sources = [t5.encode(_prompt([*system, {"role": "user", "content": text}])) for text in args.prompt]
     seed = mesh.once(torch.seed) if args.seed is None else args.seed
-    how = sample.Sampling(args.max_tokens, temperature=args.temperature, top_k=args.top_k, top_p=args.top_p, seed=seed)
-    for reply in t5.generate(sources, how):
+    draw = sample.Sampling(args.max_tokens, temperature=args.temperature, top_k=args.top_k, top_p=args.top_p, seed=seed)
+    for reply in t5.generate(sources, draw):
         show(reply)
 
 

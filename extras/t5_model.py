@@ -26,7 +26,7 @@ from torch.utils.checkpoint import checkpoint
 from model import Cache, RMSNorm
 from support import UserError
 
-_Caches = tuple[Cache, Cache]  # a decoder block's keys and values: its own so far, and those of the encoder's states
+_Caches = tuple[Cache | None, Cache | None]  # a decoder block's own keys and values so far, and the encoder's
 
 
 @dataclass
@@ -43,8 +43,8 @@ class Config:
     norm_eps: float = 1e-6
     dropout: float = 0.1
     gated: bool = False  # Flan-T5 and T5 1.1 gate their feed-forward layers...
-    tied: bool = True  # ...score the ids with a table of their own...
-    scaled: bool = True  # ...and do not shrink the states before they score them
+    tied: bool = True  # ...have an output embedding of their own...
+    scaled: bool = True  # ...and do not shrink the hidden states before it
     chunk: int = 256  # attention takes this many queries at a time
 
 
@@ -79,39 +79,28 @@ class _ShardDropout(nn.Module):
 
 
 class _Attention(nn.Module):
-    """Self-attention has one fused qkv. Cross-attention takes q from the decoder, and a fused kv from the encoder.
+    """Self-attention takes q, k and v from one text. Cross-attention takes k and v from `memory`, the encoder's."""
 
-    model.py stacks its rows as [all q; all k; all v]. Cut in two, that would give one device all the queries and no
-    values. Here they go head by head, [q k v; q k v; ...], so a cut between heads leaves every head whole.
-    """
-
-    def __init__(self, cfg: Config, cross: bool = False) -> None:
+    def __init__(self, cfg: Config) -> None:
         super().__init__()
         self.head_size, self.chunk, inner = cfg.head_size, cfg.chunk, cfg.heads * cfg.head_size
-        if cross:
-            self.q, self.kv = nn.Linear(cfg.width, inner, bias=False), nn.Linear(cfg.width, 2 * inner, bias=False)
-        else:
-            self.qkv = nn.Linear(cfg.width, 3 * inner, bias=False)
+        self.q, self.k, self.v = (nn.Linear(cfg.width, inner, bias=False) for _ in range(3))
         self.out = nn.Linear(inner, cfg.width, bias=False)
         self.dropout = _ShardDropout(cfg.dropout)
 
     def forward(
         self, x: Tensor, memory: Tensor | None, bias: Tensor | None, padding: Tensor | None, cache: Cache | None
     ) -> Tensor:
-        if memory is None:
-            q, k, v = self._heads(self.qkv(x), 3)
-            k, v = cache.extend(k, v) if cache else (k, v)
+        if memory is not None and cache and cache.length:  # the input never changes, so k and v are computed once
+            k, v = cache.k[:, :, : cache.length], cache.v[:, :, : cache.length]
         else:
-            q = self._heads(self.q(x), 1)[0]
-            if cache and not cache.length:  # the input never changes, so its keys and values are computed once
-                cache.extend(*self._heads(self.kv(memory), 2))
-            S = memory.size(1)
-            k, v = (cache.k[:, :, :S], cache.v[:, :, :S]) if cache else self._heads(self.kv(memory), 2)
-        return self.out(self._in_chunks(q, k, v, bias, padding).transpose(1, 2).flatten(2))
+            k, v = (self._heads(layer(x if memory is None else memory)) for layer in (self.k, self.v))
+            k, v = cache.extend(k, v) if cache else (k, v)
+        return self.out(self._in_chunks(self._heads(self.q(x)), k, v, bias, padding).transpose(1, 2).flatten(2))
 
-    def _heads(self, fused: Tensor, parts: int) -> Tensor:
-        """(B, T, H * parts * D) to (parts, B, H, T, D). H is left open, because a shard has fewer heads."""
-        return fused.unflatten(2, (-1, parts, self.head_size)).permute(3, 0, 2, 1, 4)
+    def _heads(self, x: Tensor) -> Tensor:
+        """(B, T, H * D) to (B, H, T, D). H is left open, because a shard has fewer heads."""
+        return x.unflatten(2, (-1, self.head_size)).transpose(1, 2)
 
     def _in_chunks(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, padding: Tensor | None) -> Tensor:
         """No query needs another's scores, so a chunk at a time gives the same result in (chunk, S) of memory."""
@@ -133,7 +122,7 @@ class _Attention(nn.Module):
         if bias is not None:  # each query sees a window of S distances, and a later query's window starts earlier
             windows = bias.unfold(1, k.size(2), 1).flip(1)[None]  # (1, H, T, S)
             added = windows if padding is None else windows + padding
-        if not self.training:  # the same as below in one kernel, whose dropout could not tell the shards apart
+        if not self.training:  # the same as below but fused, whose dropout could not tell the shards apart
             return F.scaled_dot_product_attention(q, k, v, added, scale=1.0)
         scores = q @ k.transpose(2, 3)  # (B, H, T, S)
         return self.dropout((scores if added is None else scores + added).softmax(-1)) @ v
@@ -157,11 +146,11 @@ class _Block(nn.Module):
         super().__init__()
         self.attn_norm, self.attn = RMSNorm(cfg.width, cfg.norm_eps), _Attention(cfg)
         if decoder:
-            self.cross_norm, self.cross = RMSNorm(cfg.width, cfg.norm_eps), _Attention(cfg, cross=True)
+            self.cross_norm, self.cross = RMSNorm(cfg.width, cfg.norm_eps), _Attention(cfg)
         self.ffn_norm, self.ffn = RMSNorm(cfg.width, cfg.norm_eps), _FeedForward(cfg)
         self.dropout = nn.Dropout(cfg.dropout)
 
-    def forward(self, x: Tensor, memory: Tensor | None, bias: Tensor, padding: Tensor, caches: Any) -> Tensor:
+    def forward(self, x: Tensor, memory: Tensor | None, bias: Tensor, padding: Tensor, caches: _Caches) -> Tensor:
         if memory is None:
             x = x + self.dropout(self.attn(self.attn_norm(x), None, bias, padding, None))
         else:  # the decoder's own padding comes last, where the causal mask already hides it
@@ -182,7 +171,7 @@ class _Stack(nn.Module):
 
     def forward(self, x: Tensor, memory: Tensor | None, mask: Tensor, cache: list[_Caches] | None) -> Tensor:
         T = x.size(1)
-        S = T + (cache[0][0].length if cache else 0)
+        S = T + (cache[0][0].length if cache and cache[0][0] else 0)
         # The bias depends only on the distance, so one line of distances stands for the whole (T, S) table.
         distance = torch.arange(1 - S, T, device=x.device)
         bias = self.position_embed(_bucket(distance, self.config, two_sided=not self.causal)).T  # (H, S + T - 1)
@@ -236,7 +225,7 @@ def shard(model: T5, mesh: Any) -> None:
         sizes = f"{cfg.heads} heads and a feed-forward width of {cfg.ffn_width}"
         raise UserError(f"{mesh.size()} devices cannot share {sizes} evenly: change MODEL in --mesh DATA,MODEL")
     for name, module in model.named_modules():
-        if name.endswith((".qkv", ".q", ".kv", ".gate", ".up", ".position_embed")):
+        if name.endswith((".q", ".k", ".v", ".gate", ".up", ".position_embed")):
             parallelize_module(module, mesh, ColwiseParallel())
         elif name.endswith((".out", ".down")):
             parallelize_module(module, mesh, RowwiseParallel())
@@ -244,9 +233,7 @@ def shard(model: T5, mesh: Any) -> None:
             module.shard = mesh.get_local_rank()
 
 
-# The Hugging Face layout: other names, and q, k and v apart.
-
-_CONFIG_NAMES = {
+_CONFIG_NAMES = {  # transformers' name: Config's name
     "vocab_size": "vocab",
     "d_model": "width",
     "num_heads": "heads",
@@ -260,61 +247,52 @@ _CONFIG_NAMES = {
 }
 
 
-def _their_names(name: str, cfg: Config) -> list[str]:
-    """What one of our weights is called there. A fused one has a name for each of its parts."""
+def _their_name(name: str, cfg: Config) -> str:
+    """What transformers calls one of our weights."""
     match name.split(".")[:-1]:
         case [table]:
-            return ["shared.weight" if table == "embed" else "lm_head.weight"]
+            return "shared.weight" if table == "embed" else "lm_head.weight"
         case [stack, "norm"]:
-            return [f"{stack}.final_layer_norm.weight"]
+            return f"{stack}.final_layer_norm.weight"
         case [stack, "position_embed"]:  # it is filed under the first block, and serves them all
-            return [f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"]
+            return f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
     stack, _, block, sublayer, matrix, *_ = name.split(".")
     layers = ["attn", "cross", "ffn"] if stack == "decoder" else ["attn", "ffn"]
     place = f"{stack}.block.{block}.layer.{layers.index(sublayer.removesuffix('_norm'))}"
     if sublayer.endswith("_norm"):
-        return [f"{place}.layer_norm.weight"]
+        return f"{place}.layer_norm.weight"
     module = {"attn": "SelfAttention", "cross": "EncDecAttention", "ffn": "DenseReluDense"}[sublayer]
     renamed = {"out": "o", "gate": "wi_0", "up": "wi_1" if cfg.gated else "wi", "down": "wo"}
-    return [f"{place}.{module}.{part}.weight" for part in ([renamed[matrix]] if matrix in renamed else matrix)]
+    return f"{place}.{module}.{renamed.get(matrix, matrix)}.weight"
 
 
-def from_hugging_face(about: dict[str, Any], weights: dict[str, Tensor], decoder: bool = True, **changes: Any) -> T5:
+def from_hugging_face(config: dict[str, Any], weights: dict[str, Tensor], decoder: bool = True, **changes: Any) -> T5:
     """A float32 model from the content of config.json and of the safetensors files. `changes` go to its Config."""
-    kind = about.get("feed_forward_proj", "relu")
-    if about.get("model_type") != "t5" or kind not in ("relu", "gated-gelu"):
+    kind = config.get("feed_forward_proj", "relu")
+    if config.get("model_type") != "t5" or kind not in ("relu", "gated-gelu"):
         raise UserError("its config.json is not that of an original or a Flan T5")
-    cfg = Config(**{ours: about[theirs] for theirs, ours in _CONFIG_NAMES.items() if theirs in about} | changes)
-    cfg.decoder_depth = (about.get("num_decoder_layers") or cfg.depth) if decoder else 0
-    cfg.gated, says_tied = kind != "relu", about.get("tie_word_embeddings", True)
-    cfg.scaled = about.get("scale_decoder_outputs", says_tied)
+    cfg = Config(**{ours: config[theirs] for theirs, ours in _CONFIG_NAMES.items() if theirs in config} | changes)
+    cfg.decoder_depth = (config.get("num_decoder_layers") or cfg.depth) if decoder else 0
+    cfg.gated, says_tied = kind != "relu", config.get("tie_word_embeddings", True)
+    cfg.scaled = config.get("scale_decoder_outputs", says_tied)
     # transformers 5 calls every T5 tied, so the weights have the last word.
     head = weights.get("lm_head.weight")
     cfg.tied = not decoder or (says_tied and (head is None or torch.equal(head, weights.get("shared.weight", head))))
-    with torch.device("meta"):  # shapes without memory: every weight is about to be replaced
+    with torch.device("meta"):  # shapes without memory: every weight is config to be replaced
         model = T5(cfg)
     state = {}
     for name, empty in model.state_dict().items():
-        names = _their_names(name, cfg)
-        shape = (len(empty) // len(names), *empty.shape[1:])
-        if wrong := [part for part in names if part not in weights or weights[part].shape != shape]:
-            raise UserError(f"it has no {wrong[0]} of the shape {shape}")
-        parts = [weights[part].float() for part in names]
-        if len(parts) > 1:  # (H, D, C) each, to (H, parts, D, C)
-            parts = [torch.stack([part.unflatten(0, (cfg.heads, -1)) for part in parts], 1)]
-        state[name] = parts[0].reshape(empty.shape).clone()
+        theirs = _their_name(name, cfg)
+        if theirs not in weights or weights[theirs].shape != empty.shape:
+            raise UserError(f"it has no {theirs} of the shape {tuple(empty.shape)}")
+        state[name] = weights[theirs].float().clone()
     model.load_state_dict(state, assign=True)
     return model.eval()
 
 
 def to_hugging_face(model: T5) -> dict[str, Tensor]:
     """The way back. If the model is sharded, all its processes must call this, and each gets the whole weights."""
-    weights: dict[str, Tensor] = {}
-    for name, tensor in model.state_dict().items():
-        names = _their_names(name, model.config)
-        tensor = (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).cpu()
-        parts = [tensor]
-        if len(names) > 1:
-            parts = [part.flatten(0, 1) for part in tensor.unflatten(0, (model.config.heads, len(names), -1)).unbind(1)]
-        weights |= {theirs: part.contiguous().clone() for theirs, part in zip(names, parts, strict=True)}
-    return weights
+    return {
+        _their_name(name, model.config): (weight.full_tensor() if hasattr(weight, "full_tensor") else weight).cpu()
+        for name, weight in model.state_dict().items()
+    }

@@ -6,9 +6,8 @@ import torch.nn.functional as F
 from conftest import random_model
 
 import model as gpt
-import sample
 from support import _kernels, _one_token
-from support.machine import Machine, int8
+from support.machine import Machine
 
 
 @torch.inference_mode()
@@ -45,22 +44,3 @@ def test_a_changed_or_plain_model_writes_without_the_kernel(change, monkeypatch)
     taken = counting_steps(monkeypatch)
     torch.testing.assert_close(token_by_token(model, x), model(x)[0], atol=1e-4, rtol=1e-4)
     assert not taken
-
-
-def test_int8_rounds_each_vector_by_its_own_scale():
-    weight, x = torch.randn(24, 64), torch.randn(1, 3, 64) * torch.tensor([[1e-3], [1], [1e3]])
-    packed, exact = int8._pack(weight, None), x @ weight.T
-    for rough in (
-        int8._linear(packed, None, x),
-        torch.cat([int8._linear(packed, None, v) for v in x.split(1, 1)], 1),
-    ):
-        errors = (rough - exact).norm(dim=-1) / exact.norm(dim=-1)
-        assert 0 < errors.min() <= errors.max() < 0.04
-
-
-def test_int8_as_a_flag(trained, capsys, monkeypatch):
-    linear, used = int8._linear, []
-    monkeypatch.setattr(int8, "_linear", lambda *args: used.append(1) or linear(*args))
-    ckpt = str(trained / "runs/chat/ckpt_final.pt")
-    sample.main(["--ckpt", ckpt, "--int8", "--device", "cpu", "--prompt", "the owl", "--temperature", "0"])
-    assert capsys.readouterr().out == "flew under the moon\n" and used

@@ -11,7 +11,6 @@ import sample
 import sft
 import train
 from extras import from_hf
-from extras.huggingface import hub
 from support import UserError
 from support.runs import checkpoint
 
@@ -121,11 +120,15 @@ def test_a_lora_adapter_is_named():
         imported()
 
 
-@pytest.mark.parametrize("index", ['{"weight_map": {"a": "mod', "{}", "[]", '{"weight_map": 1}'])
-def test_a_damaged_shard_index_is_named(index):
-    Path("model.safetensors.index.json").write_text(index)
-    with pytest.raises(UserError, match="model.safetensors.index.json is damaged"):
-        hub.weights(Path())
+def test_a_missing_or_damaged_shard_is_named():
+    their_model(shard="40KB")
+    last = max(Path("theirs").glob("*.safetensors"))
+    last.write_bytes(last.read_bytes()[:-9])
+    with pytest.raises(UserError, match=f"{last.name} is damaged"):
+        imported()
+    last.unlink()
+    with pytest.raises(UserError, match="has no .*weight"):
+        imported()
 
 
 def test_a_template_that_is_more_than_fixed_text_is_refused():

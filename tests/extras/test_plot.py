@@ -35,7 +35,7 @@ def test_mistakes(argv, says):
 
 def test_any_key_of_the_log(trained):
     run = trained / "runs/base"
-    norms, scores = plot._figure_of({"a": plot._read(run)}, "steps", ["grad_norm", "bpb"]).axes
+    norms, scores = plot._figure({"a": plot._read(run)}, "steps", ["grad_norm", "bpb"]).axes
     assert norms.lines[0].get_ydata().tolist() == [line["grad_norm"] for line in log(run)]
     assert scores.lines[0].get_xydata().tolist() == [[line["step"], line["bpb"]] for line in log(run, "bpb")]
     with pytest.raises(ValueError, match="'reward'.*grad_norm"):

@@ -132,7 +132,7 @@ def test_chunks_bound_the_memory_of_training(tiny):
 def test_a_recomputed_chunk_drops_what_it_dropped_before(tiny):
     """Then the gradient is the slope of the very function that the forward pass computed."""
     model = ours(tiny["gated"], chunk=8, dropout=0.3).model.double().train()
-    weight = model.encoder.blocks[0].attn.qkv.weight
+    weight = model.encoder.blocks[0].attn.k.weight
 
     def loss():
         return model(*inputs()).square().mean()  # `inputs` seeds the dropout too
@@ -168,9 +168,9 @@ def test_the_cache_gives_the_same_logits_and_greedy_text(tiny, kind):
 def test_weights_come_back_exactly_and_load_in_transformers(tiny, kind):
     shutil.copytree(tiny[kind], "in")
     weights = load_file(Path(tiny[kind], "model.safetensors"))
-    weights["encoder.embed_tokens.weight"] = weights["shared.weight"].clone()  # as in older files
-    weights["decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"] = torch.randn(8, 4)
-    save_file(weights, "in/model.safetensors")
+    unused = {"encoder.embed_tokens.weight": weights["shared.weight"].clone()}  # as in older files
+    unused["decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"] = torch.randn(8, 4)
+    save_file(weights | unused, "in/model.safetensors")
     ours("in").save(Path("out"))
     assert same_bits(load_file("out/model.safetensors"), weights)
     assert json.loads(Path("out/config.json").read_bytes()) == json.loads(Path("in/config.json").read_bytes())
@@ -199,7 +199,7 @@ def test_a_seed_repeats_a_run_and_a_draw(tiny, capsys):
 def test_a_reply_of_weight_0_is_only_context():
     turns = chat("hi", "wrong", "again", "right")
     turns[1]["weight"] = 0
-    pairs, replies = t5._pairs(SimpleNamespace(encode=list, _unknown=None), [turns], 100)
+    pairs, replies = t5._pairs(SimpleNamespace(encode=list, unknown=None), [turns], 100)
     assert replies == ["right"] and "wrong" in "".join(pairs[0][0])
 
 
@@ -270,9 +270,8 @@ def assert_holds_only_its_share(seen, whole, shard, original):
     for name, size in whole["bytes"].items():
         replicated = "norm" in name or name in ("embed.weight", "unembed.weight")
         assert seen["bytes"][name] == (size if replicated else size // 2), name
-    q, k, v = (original[f"encoder.block.1.layer.0.SelfAttention.{part}.weight"].view(4, 6, 32) for part in "qkv")
-    heads = [part[head] for head in (2 * shard, 2 * shard + 1) for part in (q, k, v)]
-    assert torch.equal(seen["held"]["encoder.blocks.1.attn.qkv.weight"], torch.cat(heads))
+    heads = original["encoder.block.1.layer.0.SelfAttention.k.weight"].view(4, 6, 32)
+    assert torch.equal(seen["held"]["encoder.blocks.1.attn.k.weight"], heads[2 * shard : 2 * shard + 2].flatten(0, 1))
 
 
 def assert_dropout_differs_only_where_the_shards_do(a, b):
@@ -297,7 +296,8 @@ def test_a_real_model_equals_transformers(name, capsys):
     t5.main(["generate", name, "--max-tokens", "30", "--device", "cpu", *(f"--prompt={text}" for text in prompts)])
     assert capsys.readouterr().out.splitlines() == tok.batch_decode(written, skip_special_tokens=True)
     loaded.save(Path("out"))
-    assert same_bits(load_file("out/model.safetensors"), t5._hub.weights(t5._hub.folder(name)))
+    reloaded = transformers.T5ForConditionalGeneration.from_pretrained("out")
+    assert same_bits(reloaded.state_dict(), reference.state_dict())
 
 
 @pytest.mark.real

@@ -1,0 +1,37 @@
+import warnings
+
+import pytest
+import torch
+from conftest import random_model
+
+import sample
+from support.machine import int8
+
+
+@pytest.mark.parametrize("width", [64, 12, 33])
+def test_each_row_is_rounded_by_its_own_scale_with_no_warning(width):
+    torch.manual_seed(0)
+    weight, x = torch.randn(23, width) * torch.logspace(-3, 3, 23)[:, None], torch.randn(2, 9, width)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        rough = int8.Int8Linear(weight)(x)
+    errors = (rough - x @ weight.T).norm(dim=(0, 1)) / (x @ weight.T).norm(dim=(0, 1))
+    assert 0 < errors.min() <= errors.max() < 0.02
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@torch.no_grad()
+def test_the_layers_stand_in_for_the_models_own(tied):
+    model, x = random_model(tied=tied, qkv_bias=True, kv_heads=2), torch.randn(1, 3, 32)
+    layers = int8.layers(model)
+    assert len(layers) == 2 * 5 + 1
+    torch.testing.assert_close(layers["unembed"](x), model.logits(x), atol=0.05, rtol=0)
+    torch.testing.assert_close(layers["blocks.1.attn.qkv"](x), model.blocks[1].attn.qkv(x), atol=0.05, rtol=0)
+
+
+def test_the_flag(trained, capsys, monkeypatch):
+    forward, used = int8.Int8Linear.forward, []
+    monkeypatch.setattr(int8.Int8Linear, "forward", lambda *args: used.append(1) or forward(*args))
+    ckpt = str(trained / "runs/chat/ckpt_final.pt")
+    sample.main(["--ckpt", ckpt, "--int8", "--device", "cpu", "--prompt", "the owl", "--temperature", "0"])
+    assert capsys.readouterr().out == "flew under the moon\n" and used

@@ -1,6 +1,34 @@
-"""`python -m support.chats FILE` shows how a file is read."""
+"""Show what sft.py would learn from a file: the first chat, and then all of them as JSON Lines.
 
-from support.chats import main
-from support.cli.console import run_script
+python -m support.chats FILE
+"""
+
+import json
+import re
+import sys
+
+from support.chats import messages, read
+from support.cli import arguments
+from support.cli.console import note, run_script, show
+
+
+def main() -> None:
+    parser = arguments.Parser(__doc__)
+    add = parser.add_argument
+    add("files", nargs="+", metavar="FILE")
+    add("--columns", nargs=2, metavar=("QUESTION", "ANSWER"), help="the two columns or keys to learn from")
+    add("--system", metavar="TEXT", help="the system text of the chats that have none")
+    add("--encoding", type=arguments.encoding, help="of files that are not Unicode, such as cp1252")
+    args = parser.parse_args()
+    for name in args.files:
+        chats = read(name, args.encoding, columns=args.columns, system=args.system)
+        note("the first chat, with what is learned in [brackets]:")
+        for turn in chats[0]:
+            text = turn["content"][:300].replace("\n", "\n    ") + " ..." * (len(turn["content"]) > 300)
+            note(f"  {turn['role']}: " + (f"[{text}]" if messages.is_learned(turn) else text))
+        for chat in chats:
+            line = json.dumps({"messages": chat}, ensure_ascii=sys.stdout.encoding.lower() != "utf-8")
+            show(re.sub("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]", lambda found: f"\\u{ord(found[0]):04x}", line))
+
 
 run_script(main)

@@ -1,9 +1,7 @@
 """The layouts that a row of chat data comes in, and the conversation that each stands for."""
 
-from __future__ import annotations
-
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from support import UserError
@@ -12,7 +10,7 @@ from support.chats.messages import Turn
 from support.chats.row_report import RowReport, Unusable, is_empty, take
 from support.files import tables
 
-Columns = tuple[str, str] | None  # the question's and the answer's, if the user named them
+Columns = list[str]  # the question's and the answer's, if the user named them
 
 # A row is a list of turns under one of these keys...
 _TURN_LISTS = ("messages", "conversations", "conversation", "contents")
@@ -32,7 +30,6 @@ _PAIRS = [
 ]
 # ...or a preference: a better and a worse reply to the same prompt.
 _PREFERENCES = [("chosen", "rejected"), ("chosen_response", "rejected_response")]
-WANTED = "messages, conversations, instruction/output, prompt/completion, question/answer, Q/A or chosen/rejected"
 
 # What is recognised by its keys, but takes a decision that only its owner can make.
 _CONVERT = 'as a row like {"messages": [{"role": "user", "content": "hi"}, ...]}'
@@ -43,9 +40,15 @@ _UNREAD = {
 }
 
 
-def fits(keys: Collection[str], columns: Columns = None) -> bool:
-    pairs = [columns] if columns else _PAIRS + _PREFERENCES
+def fits(keys: Collection[str], columns: Columns) -> bool:
+    pairs = [columns] if columns else [*_PAIRS, *_PREFERENCES]
     return any(name in keys for name in _TURN_LISTS) or any(ask in keys and reply in keys for ask, reply in pairs)
+
+
+def wanted(columns: Columns) -> str:
+    return (
+        " and ".join(columns) or "messages, instruction/output, prompt/completion, question/answer or chosen/rejected"
+    )
 
 
 def advice(keys: Collection[str]) -> str:
@@ -54,50 +57,49 @@ def advice(keys: Collection[str]) -> str:
     return next(known, "Name the two columns to learn from with --columns QUESTION ANSWER")
 
 
-def unnest(row: Any, columns: Columns) -> Iterator[dict[str, Any]]:
+def unnest(row: Any, columns: Columns, place: str) -> Iterator[dict[str, Any]]:
     """The rows inside a wrapper such as {"data": [...]}. Each inherits the wrapper's keys, like SQuAD's context."""
-    if isinstance(row, list):
-        row = {"messages": row}
-    if not isinstance(row, dict):
-        raise tables.NoSuchColumns(f"a row must be an object, not {str(row)[:40]!r}")
-    row = tables.lower(row)
+    if not isinstance(row, (list, dict)):
+        raise tables.NoSuchColumns(f"{place}: a row must be an object, not {str(row)[:40]!r}")
+    row = tables.lower(row) if isinstance(row, dict) else {"messages": row}
     if fits(row, columns):
         yield row
         return
     lists = [name for name, value in row.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
     if len(lists) != 1 and not {"qas", "paragraphs"} & row.keys():
-        wanted = " and ".join(columns) if columns else WANTED
-        raise tables.NoSuchColumns(f"this row has the keys {', '.join(row)[:200] or '(none)'}, and not {wanted}", row)
+        keys = ", ".join(row)[:200] or "(none)"
+        raise tables.NoSuchColumns(f"{place}: this row has the keys {keys}, and not {wanted(columns)}", row)
     for inner in row.pop(lists[0]) if lists else []:
-        yield from unnest(row | (tables.lower(inner) if isinstance(inner, dict) else {"messages": inner}), columns)
+        yield from unnest(
+            row | (tables.lower(inner) if isinstance(inner, dict) else {"messages": inner}), columns, place
+        )
 
 
-def conversation(row: dict[str, Any], columns: Columns, report: RowReport) -> list[Turn]:
-    with report.fields(row) as row:
-        listed = next((name for name in _TURN_LISTS if not is_empty(row.get(name))), None)
-        if columns and all(name in row for name in columns):
-            layout, chat = "/".join(columns), _exchange(row, *columns, report, alone=True)
+def conversation(row: dict[str, Any], columns: Columns, system: str, report: RowReport) -> list[Turn]:
+    listed = next((name for name in _TURN_LISTS if not is_empty(row.get(name))), None)
+    if columns and all(name in row for name in columns):
+        layout, chat = "/".join(columns), _exchange(row, columns[0], columns[1], report, alone=True)
+    else:
+        messages.refuse_media(row)
+        if (names := _preference(row)) and not (listed and row[listed] == row[names[0]]):
+            layout, chat = "/".join(names), _chosen_and_rejected(row, names, report)[0]
+        elif listed:
+            layout, chat = listed, _turn_list(row.pop(listed), report)
+        elif names := _pair(row):
+            layout, chat = "/".join(names), _exchange(row, *names, report)
         else:
-            messages.refuse_media(row)
-            if (names := _preference(row)) and not (listed and row[listed] == row[names[0]]):
-                layout, chat = "/".join(names), _chosen_and_rejected(row, names, report)[0]
-            elif listed:
-                layout, chat = listed, _turn_list(row.pop(listed), report)
-            elif names := _pair(row):
-                layout, chat = "/".join(names), _exchange(row, *names, report)
-            else:
-                raise Unusable("no turns")
-        [chat] = _finished([chat], row, report)
+            raise Unusable("no turns")
+    chat = messages.checked(_finished([chat], row, system, report)[0], report)
     report.layouts[layout] += 1
     return chat
 
 
-def preference(row: dict[str, Any], report: RowReport) -> tuple[list[Turn], list[Turn]]:
-    with report.fields(row) as row:
-        if not (names := _preference(row)):
-            raise Unusable("no chosen and rejected reply")
-        messages.refuse_media(row)
-        chosen, rejected = _finished(_chosen_and_rejected(row, names, report), row, report)
+def preference(row: dict[str, Any], columns: Columns, system: str, report: RowReport) -> tuple[list[Turn], list[Turn]]:
+    if not (names := _preference(row)):
+        raise Unusable("no chosen and rejected reply")
+    messages.refuse_media(row)
+    chats = _finished(_chosen_and_rejected(row, names, report), row, system, report)
+    chosen, rejected = (messages.checked(chat, report) for chat in chats)
     if chosen == rejected:
         raise Unusable("the chosen and the rejected reply are the same")
     start = next(i for i, turn in enumerate(chosen) if messages.is_learned(turn))
@@ -107,20 +109,18 @@ def preference(row: dict[str, Any], report: RowReport) -> tuple[list[Turn], list
     return chosen, rejected
 
 
-def _finished(chats: Sequence[list[Turn]], row: dict[str, Any], report: RowReport) -> list[list[Turn]]:
-    """What holds for every layout: the row's marks and system text, and the check that there is something to learn."""
+def _finished(chats: list[list[Turn]], row: dict[str, Any], system: str, report: RowReport) -> list[list[Turn]]:
+    """What holds for every layout: the row's marks, and its system text, or else the user's."""
     if messages.is_marked_bad(row):
         raise Unusable("a row that is marked as bad, or as not to be learned")
-    if tables.key(row.get("label")) == "0":
-        report.warn("a label of 0, which is taken for a category: only false marks a bad reply")
-    opening = []
+    own = ""
     if not (chats[0] and chats[0][0]["role"] == "system"):
-        system = take(row, "system", "system_prompt", "system_instruction", "systeminstruction")
-        if isinstance(system, dict) and "parts" in system:  # Gemini's
-            opening = [messages.turn(system | {"role": "system"}, report)]
-        else:
-            opening = [{"role": "system", "content": messages.text(system, report)}]
-    return [messages.checked(opening + chat, report) for chat in chats]
+        value = take(row, "system", "system_prompt", "system_instruction", "systeminstruction")
+        parts = isinstance(value, dict) and "parts" in value  # Gemini's
+        own = messages.turn(value | {"role": "system"}, report)["content"] if parts else messages.text(value, report)
+    if not (own.strip() or any(turn["role"] == "system" and turn["content"].strip() for turn in chats[0])):
+        own = system
+    return [[{"role": "system", "content": own}, *chat] for chat in chats]
 
 
 def _pair(row: dict[str, Any]) -> tuple[str, str] | None:
@@ -148,10 +148,10 @@ def _turn_list(value: Any, report: RowReport) -> list[Turn]:
         if item.keys() & {"role", "from"} or not (names := _pair(item)):
             chat.append(messages.turn(item, report))
             continue
-        with report.fields(item, "turn.") as item:  # XTuner lists whole exchanges
-            system = {"role": "system", "content": messages.text(take(item, "system"), report)}
-            turns = [system, *_exchange(item, *names, report)]
-            chat += map(messages.as_context, turns) if messages.is_marked_bad(item) else turns
+        system = {"role": "system", "content": messages.text(take(item, "system"), report)}  # XTuner lists exchanges
+        turns = [system, *_exchange(item, *names, report)]
+        chat += map(messages.as_context, turns) if messages.is_marked_bad(item) else turns
+        report.ignore(item, "turn.")
     return chat
 
 

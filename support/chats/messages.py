@@ -1,7 +1,5 @@
 """Turns, however they are written, to {"role", "content"}, with "weight": 0 on a reply that is only context."""
 
-from __future__ import annotations
-
 import ast
 import json
 import re
@@ -44,26 +42,27 @@ _NUMPY = re.compile(
 
 
 def turn(value: dict[Any, Any], report: RowReport) -> Turn:
-    with report.fields(value, "turn.") as fields:
-        name = take(fields, "role", "from")
-        if (role := _ROLE_OF.get(tables.key(name))) is None:
-            raise UserError(
-                f"a turn has the role {name!r}: use system, user, assistant or tool. "
-                "In a chat between people, such as a Telegram export, rename one to user and the other to assistant"
-            )
-        refuse_media(fields)
-        key = next((key for key in _CONTENT if fields.get(key) is not None), "content")
-        content, learned = fields.pop(key, None), not is_marked_bad(fields)
-        spans = take(fields, "train_detail")  # a reply is learned whole or not at all, so one bad span rules it out
-        pieces = [piece for some in (content, spans) if isinstance(some, list) for piece in some]
-        if any(isinstance(piece, dict) and is_marked_bad(tables.lower(piece)) for piece in pieces):
-            learned = False
-        if isinstance(content, list) and (key == "parts" or all(_keys(part) == {"text"} for part in content)):
-            said = _parts(content, report)  # Gemini's and Bedrock's have no type
-        else:
-            said = reply(content, report) if role == "assistant" else text(content, report)
-        calls = parsed(take(fields, "tool_calls", "function_call")) or []
-        lines = [said, *(_tool_call(call, report) for call in (calls if isinstance(calls, list) else [calls]))]
+    fields = tables.lower(value)
+    name = take(fields, "role", "from")
+    if (role := _ROLE_OF.get(tables.key(name))) is None:
+        raise UserError(
+            f"a turn has the role {name!r}: use system, user, assistant or tool. "
+            "In a chat between people, such as a Telegram export, rename one to user and the other to assistant"
+        )
+    refuse_media(fields)
+    key = next((key for key in _CONTENT if fields.get(key) is not None), "content")
+    content, learned = fields.pop(key, None), not is_marked_bad(fields)
+    spans = take(fields, "train_detail")  # a reply is learned whole or not at all, so one bad span rules it out
+    pieces = [piece for some in (content, spans) if isinstance(some, list) for piece in some]
+    if any(isinstance(piece, dict) and is_marked_bad(tables.lower(piece)) for piece in pieces):
+        learned = False
+    if isinstance(content, list) and (key == "parts" or all(_keys(part) == {"text"} for part in content)):
+        said = _parts(content, report)  # Gemini's and Bedrock's have no type
+    else:
+        said = reply(content, report) if role == "assistant" else text(content, report)
+    calls = parsed(take(fields, "tool_calls", "function_call")) or []
+    lines = [said, *(_tool_call(call, report) for call in (calls if isinstance(calls, list) else [calls]))]
+    report.ignore(fields, "turn.")
     found = {"role": role, "content": "\n".join(line for line in lines if line)}
     return found if learned else as_context(found)
 
@@ -161,19 +160,17 @@ def _has_parts(items: list[Any]) -> bool:
 def _parts(parts: list[Any], report: RowReport) -> str:
     texts = []
     for part in parts:
-        if not isinstance(part, dict):
-            texts.append(_written(part))
+        fields = tables.lower(part) if isinstance(part, dict) else {"text": _written(part)}
+        is_marked_bad(fields)  # `turn` has acted on the marks, so they count as used
+        kind = fields.pop("type", None) or "text"
+        if kind in REASONING_PARTS or fields.get("thought"):
+            report.warn("a content part that is reasoning, and is ignored")
             continue
-        with report.fields(part, "part.") as fields:
-            is_marked_bad(fields)  # `turn` has acted on the marks, so they count as used
-            kind = fields.pop("type", None) or "text"
-            if kind in REASONING_PARTS or fields.get("thought"):
-                report.warn("a content part that is reasoning, and is ignored")
-                continue
-            key = next((key for key in _CONTENT if fields.get(key) is not None), None)
-            if key is None or kind not in TEXT_PARTS:
-                raise Unusable("content that is not text, such as an image")
-            texts.append(_written(fields.pop(key)))
+        key = next((key for key in _CONTENT if fields.get(key) is not None), None)
+        if key is None or kind not in TEXT_PARTS:
+            raise Unusable("content that is not text, such as an image")
+        texts.append(_written(fields.pop(key)))
+        report.ignore(fields, "part.")
     return "\n".join(texts)
 
 
@@ -182,8 +179,9 @@ def _tool_call(call: Any, report: RowReport) -> str:
         call = tables.lower(call).get("function") or call  # around OpenAI's are only an id and a type
     if "name" not in _keys(call):
         raise UserError('a tool call must be an object like {"function": {"name": ..., "arguments": ...}}')
-    with report.fields(call, "tool_call.") as fields:
-        name, arguments = fields.pop("name"), take(fields, "arguments", "args", "parameters", "input") or {}
+    fields = tables.lower(call)
+    name, arguments = fields.pop("name"), take(fields, "arguments", "args", "parameters", "input") or {}
+    report.ignore(fields, "tool_call.")
     try:
         while isinstance(arguments, str):  # JSON text, which some writers encode twice
             arguments = json.loads(arguments)

@@ -112,7 +112,7 @@ def test_what_is_skipped_is_counted(capsys):
         ("c.csv", "q,a\nx,y\nx,y,z\n", "line 3: 3 cells under 2 columns"),
         ("c.csv", 'q,a\nx,"y\nx,y\n', "line 2: broken row"),
         ("c.csv", "name,age\nx,1\n", "no header with"),
-        ("c.csv", "q,a\n", "no conversation"),
+        ("c.csv", "q,a\n", "no chat"),
         ("c.csv", "id,role,content\n1,user,hi\n", "\n.*one turn in each row"),
         ("c.json", json.dumps([t | {"conversation_id": i} for i in (1, 2) for t in HI]), "several conversation_ids"),
         ("c.json", '[{"mapping": {}, "current_node": "a"}]', "\n.*ChatGPT export"),
@@ -253,11 +253,10 @@ def test_a_tool_calls_arguments_however_named(given):
 
 
 def test_the_summary_accounts_for_every_key(capsys):
-    thinking = {"role": "assistant", "content": "Yes.<|im_end|>", "thinking": "Hm.", "name": None}
+    thinking = {"role": "assistant", "content": "Yes.", "thinking": "Hm.", "name": None}
     read(lines({"id": 1, "messages": [HI[0], thinking]}, {"id": 2, "q": "hi", "a": "ho"}))
-    _, layout, used, ignored, remark = capsys.readouterr().err.splitlines()
-    assert layout == "  layout: messages (1), q/a (1)" and "turn.content (2)" in used and "q (1)" in used
-    assert ignored == "  keys ignored: id (2), turn.thinking (1)" and "1: a chat with a special token" in remark
+    _, layout, ignored = capsys.readouterr().err.splitlines()
+    assert layout == "  layout: messages (1), q/a (1)" and ignored == "  keys ignored: id (2), turn.thinking (1)"
 
 
 def test_the_command_shows_a_chat_and_takes_columns_and_a_system_text():
@@ -285,4 +284,4 @@ def test_a_file_of_another_kind_in_a_folder_is_skipped_and_named(capsys):
     read([{"messages": HI}], "d/test.json")
     assert chats.read("d") == [HI]
     said = capsys.readouterr().err
-    assert "no known layout" in said and "about.json" in said and "test or validation split" in said
+    assert "no known layout" in said and "about.json" in said

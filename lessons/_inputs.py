@@ -29,8 +29,8 @@ class Result(NamedTuple):
 def excerpt(names: Sequence[str] | None, most: int) -> list[str]:
     """Passages from all over these files, or else Python's library, of up to `most` characters together."""
     text = sources.gather({"text": names, "val_text": None}, Path("data"), Path("runs"))["train"]
-    found = tokenizing.survey(passages(text.sources, {}, text.account), most, hold_out=False)
-    text.settle()
+    found = tokenizing.first_pass(passages(text.sources, {}, text.report), most, hold_out=False)
+    text.check_and_print()
     if found.size < 20:
         raise UserError(f"there is {'too little' if found.size else 'no'} text in {', '.join(names or [])}")
     return found.sample

@@ -13,7 +13,7 @@ from support import UserError, files
 from support.cli.console import note
 from support.corpus import sources
 from support.files import converting, tables
-from support.files.skip_report import Account
+from support.files.skip_report import SkipReport
 
 _FIELD = re.compile(r"\{([^{}]+)\}")
 _PAIRS = [
@@ -57,7 +57,7 @@ def read(name: str, args: Namespace) -> list[Row]:
             if kind in tables.SUFFIXES or (not is_folder and (args.columns or args.template)):
                 some = _table(path, _templates(args) or _USUAL, args.encoding)
             elif is_folder or args.passage_length or kind in converting.LIBRARIES:
-                some = _document(path, args.passage_length or passages.LENGTH, args.encoding, found.account)
+                some = _document(path, args.passage_length or passages.LENGTH, args.encoding, found.report)
             else:
                 note(f"each line of {name} is a row. To cut it into passages, pass --passage-length {passages.LENGTH}")
                 some = _lines(path, args.encoding)
@@ -66,9 +66,9 @@ def read(name: str, args: Namespace) -> list[Row]:
             if not is_folder:
                 raise
             why = "without text" if isinstance(error, converting.NoText) else "without the columns"
-            found.account.skip(path, why, lost=True, detail=str(error))
-    found.settle()
-    found.account.tell_read(source.path for source in found.sources)
+            found.report.skip(path, why, lost=True, detail=str(error))
+    found.check_and_print()
+    found.report.print_read(source.path for source in found.sources)
     if not rows:
         raise UserError(f"{name} has no row with any text to embed")
     return rows
@@ -104,14 +104,14 @@ def _in_folder(rows: list[Row], path: Path, start: int) -> Iterator[Row]:
         yield row._replace(number=number, fields={"file": str(path)} | fields)
 
 
-def _document(path: Path, length: int, encoding: str | None, account: Account) -> Iterator[Row]:
+def _document(path: Path, length: int, encoding: str | None, report: SkipReport) -> Iterator[Row]:
     kind = files.suffix(path)
     if kind in converting.LIBRARIES:  # its reader sees no line numbers
         for number, (_, text) in enumerate(passages.split(files.clean(converting.text(path, kind)), length)):
             yield Row(number, {"file": str(path), "text": text}, text, f"{path}, passage {number + 1}")
         return
     if kind in _MARKUP:
-        account.count("files that are read with their markup (export them as text to leave it out)", path)
+        report.count("files that are read with their markup (export them as text to leave it out)", path)
     with files.open_text(path, encoding) as file:
         for number, (line, text) in enumerate(passages.split(file.read(), length)):
             yield Row(number, {"file": str(path), "line": line, "text": text}, text, f"{path}, line {line}")

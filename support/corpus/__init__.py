@@ -41,7 +41,7 @@ def prepare(args: Any, tok: Tokenizer | None = None) -> Corpus:
         tok = vocabulary.named(recipe["tokenizer"], data)
     texts = sources.gather(recipe, data, Path(args.out))
     for text in texts.values():
-        text.settle()
+        text.check_and_print()
     plan = {"recipe": recipe, **sources.record(texts)}
     if there and not _difference(there, plan, tok) and _same_paths(there.about, plan):
         return there  # without the lock, which a run that trains in this folder holds for hours
@@ -59,7 +59,8 @@ def restore(args: Any, about: dict[str, Any], tok: Tokenizer) -> Corpus:
         if there := _holding(data, wanted):
             return there
         note(f"rebuilding {data}: it no longer holds this run's tokens")
-        texts = sources.find_again(about, data, Path(args.out))
+        names = {flag: getattr(args, flag) or about["recipe"][flag] for flag in ("text", "val_text")}
+        texts = sources.find_again(wanted, names, data, Path(args.out))
         return data_folder.build(data, wanted, texts, tok)
 
 
@@ -78,13 +79,13 @@ def encode(tok: Tokenizer, names: list[str], reading: dict[str, Any], data: Path
     """The ids that these files would have as --val-text, in memory, with the same notes."""
     text, ids = sources.find(names, data), io.BytesIO()
     sources.count_held_out_splits(text)
-    text.settle()
-    tokenizing.write(tok, passages(text.sources, reading, text.account), "<u4", ids, ids)
-    text.settle()
+    text.check_and_print()
+    tokenizing.write(tok, passages(text.sources, reading, text.report), "<u4", ids, ids)
+    text.check_and_print()
     if not ids.tell():
         raise UserError(f"there is no text in {', '.join(names)}")
     if not reading.get("limit"):
-        text.account.tell_read(source.path for source in text.sources)
+        text.report.print_read(source.path for source in text.sources)
     return np.frombuffer(ids.getbuffer(), "<u4")
 
 

@@ -95,7 +95,7 @@ def build(data: Path, plan: dict[str, Any], texts: dict[str, Text], tok: Tokeniz
         for stale in data.glob(f".{name}*.flatgpt-partial"):  # from a run that was killed
             stale.unlink()
     edit = vocabulary.edited(data, read_about(data), tok)
-    recipe, found = plan["recipe"], _survey(texts, plan["recipe"])
+    recipe, found = plan["recipe"], _first_pass(texts, plan["recipe"])
     about: dict[str, Any] = {"flatgpt_corpus": _FORMAT, "learned": None} | plan
     if tok is None:
         about["learned"] = [recipe["tokenizer"], recipe["vocab"] or vocabulary.default_size(found.size)]
@@ -120,21 +120,21 @@ def build(data: Path, plan: dict[str, Any], texts: dict[str, Text], tok: Tokeniz
     return corpus
 
 
-def _survey(texts: dict[str, Text], recipe: dict[str, Any]) -> tokenizing.Survey:
+def _first_pass(texts: dict[str, Text], recipe: dict[str, Any]) -> tokenizing.FirstPass:
     """Read everything once, so that all notes and mistakes come before the long work."""
     train, val = texts["train"], texts["val"]
     most = max(_SAMPLE, 100 * (recipe["vocab"] or 0))
-    found = tokenizing.survey(passages(train.sources, recipe, train.account), most, hold_out=not val.sources)
-    train.settle()
+    found = tokenizing.first_pass(passages(train.sources, recipe, train.report), most, hold_out=not val.sources)
+    train.check_and_print()
     if found.size < 20:
         where = ", ".join(recipe["text"] or ["the library"])
         raise UserError(f"there is {'too little' if found.size else 'no'} text in {where}")
-    val_size = sum(len(passage) for _, passage in passages(val.sources, recipe | {"limit": None}, val.account))
-    val.settle()
+    val_size = sum(len(passage) for _, passage in passages(val.sources, recipe | {"limit": None}, val.report))
+    val.check_and_print()
     if recipe["val_text"] and not val_size:
         raise UserError(f"there is no text in {', '.join(recipe['val_text'])}")
     if recipe["text"] and not recipe["limit"]:
-        train.account.tell_read(source.path for source in train.sources)
+        train.report.print_read(source.path for source in train.sources)
     return found
 
 
@@ -147,9 +147,8 @@ def _write_tokens(
     train.write(header)
     val.write(header)
     share = 0 if texts["val"].sources else tokenizing.held_out_share(about["bytes"])
-    own_bpe = bool(about["learned"]) and about["learned"][0] == "bpe"
-    tokenizing.write(tok, passages(texts["train"].sources, recipe), dtype, train, val, share, about["bytes"], own_bpe)
-    tokenizing.write(tok, passages(texts["val"].sources, recipe | {"limit": None}), dtype, val, val, own_bpe=own_bpe)
+    tokenizing.write(tok, passages(texts["train"].sources, recipe), dtype, train, val, share, about["bytes"])
+    tokenizing.write(tok, passages(texts["val"].sources, recipe | {"limit": None}), dtype, val, val)
     item = np.dtype(dtype).itemsize
     if val.tell() == _HEADER:  # too short a text for any passage to be drawn: its last tenth is held out
         train.flush()

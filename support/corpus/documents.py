@@ -11,7 +11,7 @@ from typing import Any
 
 from support import UserError, files
 from support.files import converting, decoding, tables
-from support.files.skip_report import Account
+from support.files.skip_report import SkipReport
 
 _PASSAGE = 1000  # characters: a passage has between one and two times as many, except a document's last
 _CUT = re.compile(r"(?<=\S) ")  # no piece spans the start of a word, so a cut here does not change the ids
@@ -22,12 +22,12 @@ _BLOCK = 1 << 18
 
 
 def passages(
-    sources: Sequence[files.Source], reading: dict[str, Any], account: Account | None = None
+    sources: Sequence[files.Source], reading: dict[str, Any], report: SkipReport | None = None
 ) -> Iterator[tuple[int, str]]:
-    """Each passage with its document's number. `reading` has the flags; `account` collects what to tell."""
-    account = account or Account()
+    """Each passage with its document's number. `reading` has the flags; `report` collects what to tell."""
+    report = report or SkipReport()
     document, held, started = 0, "", False
-    for fragment in itertools.chain.from_iterable(_fragments(source, reading, account) for source in sources):
+    for fragment in itertools.chain.from_iterable(_fragments(source, reading, report) for source in sources):
         if fragment is None:
             if started or held.strip():
                 yield document, held
@@ -45,56 +45,56 @@ def passages(
         held = held[start:]
 
 
-def _fragments(source: files.Source, reading: dict[str, Any], account: Account) -> Iterator[str | None]:
+def _fragments(source: files.Source, reading: dict[str, Any], report: SkipReport) -> Iterator[str | None]:
     """A file's text a bit at a time, with None after each document."""
-    for block in _blocks(source, reading, account):
+    for block in _blocks(source, reading, report):
         if block is None:
             yield None
             continue
         for i, part in enumerate(_SEPARATOR.split(block) if "<|endoftext|>" in block else [block]):
             if "<" in part and (special := _SPECIAL.findall(part)):
                 what = "special tokens that are read as letters (only <|endoftext|> on its own line ends a document)"
-                account.count(what, f"{special[0]} in {source.path}", len(special))
+                report.count(what, f"{special[0]} in {source.path}", len(special))
             for j, piece in enumerate(part.split("\n") if reading.get("split") == "lines" else [part]):
                 if i or j:
                     yield None
                 yield piece
 
 
-def _blocks(source: files.Source, reading: dict[str, Any], account: Account) -> Iterator[str | None]:
+def _blocks(source: files.Source, reading: dict[str, Any], report: SkipReport) -> Iterator[str | None]:
     """A named file that holds nothing to read is an error. In a folder, it is skipped."""
     kind = files.suffix(source.path)
     try:
         if kind in converting.LIBRARIES:
             yield from (files.clean(converting.text(source.path, kind)), None)
-        elif _is_table(source, kind, reading, account):
-            for text in _field(source.path, reading, account):
+        elif _is_table(source, kind, reading, report):
+            for text in _field(source.path, reading, report):
                 yield from (text, None)
         else:
-            yield from _plain(source.path, kind, reading, account)
+            yield from _plain(source.path, kind, reading, report)
     except (tables.NoSuchColumns, converting.NoText) as error:
         problem = str(error) if kind in converting.LIBRARIES else f"{error}: name the one to read with --field"
         if not source.in_folder:
             raise UserError(problem) from None
         why = "without text" if kind in converting.LIBRARIES else "without the field"
-        account.skip(source.path, why, lost=True, detail=problem)
+        report.skip(source.path, why, lost=True, detail=problem)
 
 
-def _plain(path: Path, kind: str, reading: dict[str, Any], account: Account) -> Iterator[str | None]:
+def _plain(path: Path, kind: str, reading: dict[str, Any], report: SkipReport) -> Iterator[str | None]:
     start = decoding.head(path)
     if kind in _MARKUP or re.match(r"(?i)\s*(<!doctype html|<html|\{\\rtf)", start):
-        account.count("files that are read as source, with their markup (export them as text to leave it out)", path)
+        report.count("files that are read as source, with their markup (export them as text to leave it out)", path)
     elif kind != ".json" and re.match(r'\{\s*"\w+"\s*:.*(\}\s*\n\{"|\}?\s*\Z)', start):
-        account.count("files that look like JSON Lines, but are read as plain text (rename them to .jsonl)", path)
+        report.count("files that look like JSON Lines, but are read as plain text (rename them to .jsonl)", path)
     if reading.get("field"):
-        account.count("files that are read as plain text, so that --field is not used", path)
+        report.count("files that are read as plain text, so that --field is not used", path)
     with files.open_text(path, reading.get("encoding")) as file:
         while block := file.read(_BLOCK):
             yield block + file.readline(_BLOCK)
     yield None
 
 
-def _field(path: Path, reading: dict[str, Any], account: Account) -> Iterator[str]:
+def _field(path: Path, reading: dict[str, Any], report: SkipReport) -> Iterator[str]:
     field = tables.key(reading.get("field") or "text")
     rows = tables.rows(path, lambda keys: field in keys, f"a {field!r} field", reading.get("encoding"))
     for number, (place, row) in enumerate(rows):
@@ -105,17 +105,17 @@ def _field(path: Path, reading: dict[str, Any], account: Account) -> Iterator[st
         if isinstance(text, (list, dict, bytes)):
             raise UserError(f"{place}: {field!r} holds a {type(text).__name__}, not text")
         if text is None or text != text or not str(text).strip():  # pandas writes an empty cell as NaN
-            account.count("skipped empty rows", place)
+            report.count("skipped empty rows", place)
         else:
             yield files.clean(str(text))
 
 
-def _is_table(source: files.Source, kind: str, reading: dict[str, Any], account: Account) -> bool:
+def _is_table(source: files.Source, kind: str, reading: dict[str, Any], report: SkipReport) -> bool:
     """The ending decides, except that a folder of source code holds .json files that are no tables."""
     if kind == ".json" and source.in_folder:
         with contextlib.suppress(ValueError):
-            if next(_field(source.path, reading, Account()), None) is not None:
+            if next(_field(source.path, reading, SkipReport()), None) is not None:
                 return True
-        account.count("JSON files that are read as plain text, since --field names nothing in them", source.path)
+        report.count("JSON files that are read as plain text, since --field names nothing in them", source.path)
         return False
     return kind in tables.SUFFIXES or (not kind and not source.in_folder and bool(reading.get("field")))

@@ -12,7 +12,7 @@ from pathlib import Path
 from support.files.decoding import clean, open_text, suffix
 from support.files.disk import digest, is_ours, replacing
 from support.files.finding import Source, is_url, local, search
-from support.files.skip_report import Account
+from support.files.skip_report import SkipReport
 
 __all__ = ["Source", "absolute", "clean", "digest", "find", "is_ours", "local", "open_text", "replacing", "suffix"]
 
@@ -24,12 +24,7 @@ def absolute(name: str) -> str:
 
 def find(names: Sequence[str], data: Path, avoid: Sequence[Path] = ()) -> list[Source]:
     """The files behind any mix of files, folders and URLs: each once, in a fixed order. Notes name the rest."""
-    account = Account()
-    found = search(names, data, avoid, account)
-    account.tell()
+    report = SkipReport()
+    found = search(names, data, avoid, report)
+    report.print_new()
     return found
-
-
-def is_address(name: str) -> bool:
-    """Whether the name is a URL."""
-    return is_url(name)

@@ -9,7 +9,6 @@ import io
 import json
 import lzma
 import re
-import statistics
 import sys
 import zlib
 from collections.abc import Iterator
@@ -89,19 +88,10 @@ def _open_bytes(path: Path) -> Iterator[Any]:
 
 
 def _unicode_form(start: bytes) -> str:
-    """The library goes by the byte order mark, or else by the zeros in the first character, if that is ASCII.
-
-    A text may open in any alphabet, so without a mark it is asked at every fourth byte.
-    """
-    if (codec := json.detect_encoding(start)) in ("utf-8-sig", "utf-16", "utf-32"):
-        return codec
-    places = range(0, len(start), 4) if b"\0" in start else ()
-    forms = [form for place in places if (form := json.detect_encoding(start[place : place + 4])) != "utf-8"]
-    if len(forms) <= 1 + len(start) // 400:  # a few zeros are only strays
-        return "utf-8"
-    codec = statistics.mode(forms)
-    text = start.decode(codec, "replace")[:-1]  # the last character may be cut
-    return codec if re.search("[ \n]", text) and "\ufffd" not in text else "utf-8"  # binary files have zeros too
+    """The library goes by the byte order mark, or else by the zeros in the first character, if that is ASCII."""
+    codec = json.detect_encoding(start)
+    is_guess = codec.endswith(("-le", "-be"))  # a binary file has zeros too, but no spaces between words
+    return "utf-8" if is_guess and not re.search(r"\w[ \n]", start.decode(codec, "replace")) else codec
 
 
 def _is_mostly_utf8(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Files, folders and URLs to the files that can be read, with an account of the rest."""
+"""Files, folders and URLs to the files that can be read, with a report of the rest."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from support.cli.console import progress
 from support.files import decoding
 from support.files.disk import is_ours
 from support.files.download import download
-from support.files.skip_report import Account
+from support.files.skip_report import SkipReport
 
 _BINARY_TABLES = (".parquet", ".arrow", ".xlsx")
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
@@ -48,7 +48,7 @@ def local(name: str, data: Path) -> Path:
 
 
 def search(
-    names: Sequence[str], data: Path, avoid: Sequence[Path], account: Account, also: Collection[str] = ()
+    names: Sequence[str], data: Path, avoid: Sequence[Path], report: SkipReport, also: Collection[str] = ()
 ) -> list[Source]:
     """Each file once, in a fixed order. `also` has the endings of further binary formats that the caller reads."""
     found: dict[Path, Source] = {}
@@ -58,42 +58,42 @@ def search(
     for name in names:
         top = local(name, data)
         in_folder = top.is_dir()
-        paths = _walk(top, avoided, set(), account) if in_folder else [top]
+        paths = _walk(top, avoided, set(), report) if in_folder else [top]
         for path in progress(iterable=paths, desc="finding files", unit=" files", delay=1):
             real, unreadable = path.resolve(), _why_unreadable(path, also)
             if unreadable and not in_folder:
                 raise UserError(f"{name} is {unreadable}")
             if in_folder and (is_ours(path) or real == chats):
-                account.skip(path, "written by flatgpt")
+                report.skip(path, "written by flatgpt")
             elif unreadable and path.suffix.lower() in _WITHOUT_TEXT:
-                account.skip(path, "binary")
+                report.skip(path, "binary")
             elif unreadable:
                 why = "packed" if unreadable == _AN_ARCHIVE else "of an unknown format"
-                account.skip(path, why, lost=True, detail=f"{path.name} is {unreadable}")
+                report.skip(path, why, lost=True, detail=f"{path.name} is {unreadable}")
             elif in_folder and _is_metadata(path):
-                account.skip(path, "with a data set's metadata")
+                report.skip(path, "with a data set's metadata")
             else:
                 if real in found:
-                    account.count("files that are named more than once, and are read only once", path)
+                    report.count("files that are named more than once, and are read only once", path)
                 if real not in found or not in_folder:
                     found[real] = Source(path, in_folder)
     return list(found.values())
 
 
-def _walk(folder: Path, avoided: dict[Path, str], visited: set[Path], account: Account) -> Iterator[Path]:
+def _walk(folder: Path, avoided: dict[Path, str], visited: set[Path], report: SkipReport) -> Iterator[Path]:
     visited.add(folder.resolve())  # a link may lead in a circle
     for path in sorted(folder.iterdir(), key=lambda path: path.name):  # on Windows, paths would sort without case
         if path.name.startswith((".", "~$")) or path.name.lower() in _HIDDEN_ON_WINDOWS:  # ~$ is Office's lock
-            account.skip(path, "hidden")
+            report.skip(path, "hidden")
         elif not os.access(path, os.R_OK) or not (path.is_dir() or path.is_file()):
-            account.skip(path, "unreadable", lost=True)
+            report.skip(path, "unreadable", lost=True)
         elif path.is_file():
             yield path
         elif why := avoided.get(path.resolve()):
             for inner in filter(Path.is_file, path.rglob("*")):
-                account.skip(inner, why)
+                report.skip(inner, why)
         elif path.resolve() not in visited:
-            yield from _walk(path, avoided, visited, account)
+            yield from _walk(path, avoided, visited, report)
 
 
 def _is_metadata(path: Path) -> bool:

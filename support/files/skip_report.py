@@ -1,4 +1,4 @@
-"""An account of what was left out of the user's files or read in a doubtful way, told in one line for each kind."""
+"""A report of what was left out of the user's files or read in a doubtful way, told in one line for each kind."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ def check_lost(lost: float, total: float, what: str, remedy: str, allowed: bool)
         raise UserError(f"{what}, which is over a tenth.\n{remedy}, or pass --allow-skips to go on without them.")
 
 
-class Account:
+class SkipReport:
     def __init__(self) -> None:
         self._skipped: dict[str, dict[Path, int]] = defaultdict(dict)  # for each reason, the files and their sizes
         self._lost: set[str] = set()  # the reasons whose files may hold text that the user wanted
         self._counts: Counter[str] = Counter()
         self._first: dict[str, object] = {}
-        self._told: set[str] = set()
+        self._printed: set[str] = set()
 
     def skip(self, path: Path, why: str, lost: bool = False, detail: str = "") -> None:
         """Leave a file out. `why` follows a number, as in "3 hidden". The first file's `detail` is shown."""
@@ -41,18 +41,18 @@ class Account:
         self._counts[what] += times
         self._first.setdefault(what, place)
 
-    def tell(self) -> None:
+    def print_new(self) -> None:
         """Print what has not been printed yet."""
         lines = [
             f"skipped {len(sizes):,} {why}: {_listing(sizes)}{self._first[why]}" for why, sizes in self._skipped.items()
         ]
         lines += [f"{what}: {times:,} (the first: {self._first[what]})" for what, times in self._counts.items()]
         for line in lines:
-            if line not in self._told:
+            if line not in self._printed:
                 note(line)
-        self._told.update(lines)
+        self._printed.update(lines)
 
-    def tell_read(self, found: Iterable[Path]) -> None:
+    def print_read(self, found: Iterable[Path]) -> None:
         """Say which files were read, unless there is only one."""
         skipped = {path for sizes in self._skipped.values() for path in sizes}
         sizes = {path: path.stat().st_size for path in found if path not in skipped}

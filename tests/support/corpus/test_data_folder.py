@@ -5,40 +5,40 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from conftest import prose
 from test_corpus import prepare, put
 
+import train
 from support import UserError, corpus
 from support.corpus import sources, tokenizing
 from support.files import locking
 
 
-def restore(made, about=None):
-    return corpus.restore(SimpleNamespace(data="data", out="runs/base"), about or made.about, made.tokenizer)
+def restore(made, about=None, text=None):
+    return corpus.restore(train.Settings(text=text), about or made.about, made.tokenizer)
 
 
-def test_the_lock_admits_one_and_leaves_no_file():
+def test_the_lock_admits_one():
     with locking.lock(Path("d"), wait=False), pytest.raises(BlockingIOError), locking.lock(Path("d"), wait=False):
         pass
     with locking.lock(Path("d"), wait=False):
-        assert not list(Path("d").iterdir())
+        pass
 
 
 @pytest.mark.parametrize(("second", "builds"), [("text.txt", 1), ("other.txt", 2)])
 def test_of_two_runs_one_builds_and_the_other_waits(second, builds, monkeypatch):
     put("other.txt", prose(800).upper())
     put("data/.train.bin.0123.flatgpt-partial", "from a run that was killed")
-    building, waiting, surveys, survey = threading.Event(), threading.Event(), [], tokenizing.survey
+    building, waiting, surveys, survey = threading.Event(), threading.Event(), [], tokenizing.first_pass
 
     def slow_survey(*args, **options):
         surveys.append(building.set())
         assert waiting.wait(10)
         return survey(*args, **options)
 
-    monkeypatch.setattr(tokenizing, "survey", slow_survey)
+    monkeypatch.setattr(tokenizing, "first_pass", slow_survey)
     monkeypatch.setattr(locking, "note", lambda _: waiting.set())
     with ThreadPoolExecutor() as pool:
         first = pool.submit(prepare, "--text", "text.txt")
@@ -46,7 +46,7 @@ def test_of_two_runs_one_builds_and_the_other_waits(second, builds, monkeypatch)
         runs = {"text.txt": first.result, second: pool.submit(prepare, "--text", second).result}
     for name, result in runs.items():
         assert result().tokenizer.decode(result().train[1:40]) in Path(name).read_text(encoding="utf-8")
-    assert len(surveys) == builds and not list(Path("data").glob(".*"))
+    assert len(surveys) == builds and not list(Path("data").glob("*partial"))
 
 
 def test_ready_tokens_need_no_lock(monkeypatch):
@@ -73,11 +73,11 @@ def test_a_moved_project_finds_its_text(record, monkeypatch, capsys):
     assert prepare("--text", "my/notes").about["recipe"]["text"] == [str(Path("my/notes").absolute())]
     assert restore(made, about).train.tolist() == ids and "rebuilding" not in capsys.readouterr().err
     shutil.rmtree("data")
-    assert restore(made, about).train.tolist() == ids
+    assert restore(made, about, ["my/notes"]).train.tolist() == ids
     shutil.rmtree("data")
     put("my/notes/1.txt", "And so does the copy.")
     with pytest.raises(UserError, match="notes has changed" if record == "unlisted" else "1.txt has changed"):
-        restore(made, about)
+        restore(made, about, ["my/notes"])
 
 
 def test_many_files_are_not_listed_in_what_checkpoints_keep():

@@ -48,7 +48,7 @@ def curve(out):
 
 
 def names(folder):
-    return sorted(path.name for path in Path(folder).iterdir())
+    return sorted(path.name for path in Path(folder).iterdir() if path.name != ".flatgpt.lock")
 
 
 @pytest.mark.parametrize(

@@ -72,8 +72,8 @@ def _score_chats(model: GPT, tok: Tokenizer, conversations: list[Chat], machine:
 
 def _greedy_reply(model: GPT, tok: Tokenizer, chat: Chat) -> str:
     """In place of the last turn. One that runs on is cut at twice that turn's length, and 32 tokens more."""
-    how = sample.Sampling(max_tokens=2 * len(tok.encode(chat[-1]["content"])) + 32, temperature=0)
-    return sample.complete(model, tok, chat[:-1], how)
+    greedy = sample.Sampling(max_tokens=2 * len(tok.encode(chat[-1]["content"])) + 32, temperature=0)
+    return sample.complete(model, tok, chat[:-1], greedy)
 
 
 def _word_f1(said: str, wanted: str) -> float:

@@ -74,11 +74,10 @@ def _model(folder: Path, config: Config) -> GPT:
     return model
 
 
-def _piece_bytes(backend: Any, vocab: int) -> list[bytes]:
+def _token_bytes(backend: Any, vocab: int) -> list[bytes]:
     """Each id's bytes. A vocabulary spells them in one of two ways, and added tokens are plain text."""
-    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]  # GPT-2's way: the others follow from U+0100
-    hidden = [byte for byte in range(256) if byte not in visible]
-    byte_of = {chr(byte): byte for byte in visible} | {chr(256 + i): byte for i, byte in enumerate(hidden)}
+    characters = need("transformers.convert_slow_tokenizer").bytes_to_unicode()  # GPT-2's way: one for each byte
+    byte_of = {char: byte for byte, char in characters.items()}
     byte_level = '"ByteLevel"' in json.dumps(json.loads(backend.to_str())["decoder"])
     added, table = backend.get_added_tokens_decoder(), []
     for token in range(vocab):
@@ -169,7 +168,7 @@ def _tokenizer(folder: Path, vocab: int) -> tuple[Tokenizer, bool]:
     markers = {token.content: i for i, token in backend.get_added_tokens_decoder().items() if token.special}
     if theirs.eos_token not in markers or backend.get_vocab_size() > vocab:
         raise UserError(f"the tokenizer has no eos_token, or more ids than the model's {vocab:,}")
-    table, with_start = _piece_bytes(backend, vocab), backend.encode("a").ids
+    table, with_start = _token_bytes(backend, vocab), backend.encode("a").ids
     letter = backend.encode("a", add_special_tokens=False).ids
     start = backend.decode(with_start[: with_start.index(letter[0])], skip_special_tokens=False)
     # A model that has never chatted has no special tokens for it, so its roles are plain words.

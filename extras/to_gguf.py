@@ -9,9 +9,9 @@ own code for a fixed list of models and tokenizers, so the file can only say whi
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,14 +20,14 @@ import torch
 
 from extras.huggingface import weight_names
 from model import GPT, Config
-from support import UserError
+from support import UserError, files
 from support.cli import arguments
 from support.cli.console import need, note, run_script
 from tokenizer import Tokenizer
 
 _TYPES = {"float32": "F32", "float16": "F16", "q8_0": "Q8_0"}
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_CUTTERS = {  # how an imported tokenizer cuts text before it merges, and llama.cpp's name for that
+_PRE_TOKENIZERS = {  # how an imported tokenizer cuts text before it merges, and llama.cpp's name for that
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
     (_WORDS % r"\p{N}",): "qwen2",
@@ -48,10 +48,10 @@ def _own_vocabulary(writer: Any, tok: Tokenizer) -> None:
     writer.add_add_space_prefix(proto.normalizer_spec.add_dummy_prefix)
 
 
-def _cutter(theirs: dict[str, Any]) -> str:
+def _pre_tokenizer(theirs: dict[str, Any]) -> str:
     steps = (theirs["pre_tokenizer"] or {}).get("pretokenizers", [theirs["pre_tokenizer"] or {}])
     names = [step.get("pattern", {}).get("Regex") or step.get("type") for step in steps if step.get("use_regex", True)]
-    name = _CUTTERS.get(tuple(names))
+    name = _PRE_TOKENIZERS.get(tuple(names))
     plain = theirs["normalizer"] in (None, {"type": "NFC"}) and not any(step.get("add_prefix_space") for step in steps)
     if not (name and plain and theirs["model"]["type"] == "BPE"):
         raise UserError("llama.cpp cannot be told this tokenizer exactly: only GPT-2's, SmolLM's, Qwen's or Llama 3's")
@@ -61,7 +61,7 @@ def _cutter(theirs: dict[str, Any]) -> str:
 def _imported_vocabulary(writer: Any, tok: Tokenizer) -> None:
     theirs, kinds = json.loads(tok.spec["huggingface"]), need("gguf").TokenType
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(_cutter(theirs))
+    writer.add_tokenizer_pre(_pre_tokenizer(theirs))
     pieces = {i: (piece, kinds.NORMAL) for piece, i in theirs["model"]["vocab"].items()}
     for added in theirs["added_tokens"]:
         pieces[added["id"]] = added["content"], kinds.CONTROL if added["special"] else kinds.USER_DEFINED
@@ -142,13 +142,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     writer.add_name("flatgpt")
     _describe(writer, model, tok, content.get("chat", False))
     _add_weights(writer, model, args.dtype)
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".flatgpt-", dir=args.out.parent) as partial:  # all of it, or none
-        writer.write_header_to_file(Path(partial, "model.gguf"))
+    with files.replacing(args.out) as file, contextlib.closing(writer):  # all of it, or none
+        writer.write_header_to_file(Path(file.name))
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
-        writer.close()
-        Path(partial, "model.gguf").rename(args.out)
     note(f"saved {args.out}: serve it with llama.cpp's llama-server -m")
     if model.config.qk_norm and not tok.imported:
         note("Ollama tokenizes a Qwen3 in its own way, and would answer wrongly: for it, pretrain with --no-qk-norm")

@@ -10,6 +10,7 @@ surprises it least. A long choice has more tokens to be surprised by, so a secon
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import re
@@ -32,6 +33,7 @@ from support.cli import arguments
 from support.cli.console import note, progress, run_script, show
 from support.cli.settings import MachineSettings, ReadingSettings, add_flags
 from support.files import tables
+from support.files.skip_report import check_lost
 from support.machine import Machine, int8
 from support.runs import checkpoint
 from tokenizer import Chat, Tokenizer
@@ -47,27 +49,36 @@ class _Question(NamedTuple):
     answer: int
 
 
-def _score_chats(model: GPT, tok: Tokenizer, conversations: list[Chat], machine: Machine, each: bool) -> str:
+def _chat_rows(tok: Tokenizer, conversations: list[Chat], context: int, allow_skips: bool) -> tuple[train.Rows, int]:
+    """Packed rows, and their length. It grows past the model's context as it does in sft.py, up to 2,048 tokens."""
     whole = [np.array(tok.render(chat)) for chat in conversations]
-    context = min(model.config.context, max(example.shape[1] for example in whole))
+    context = min(max(context, 2048), max(example.shape[1] for example in whole))
     fitting = [short for example in whole if (short := sft.shorten(example, context)) is not None]
-    if not fitting:
-        raise UserError(f"no chat has a reply within the model's context of {context} tokens")
-    if lost := sum(example[1].sum() for example in whole) - sum(example[1].sum() for example in fitting):
-        note(f"{lost:,} tokens of replies lie beyond the context of {context}, and are left out of the loss")
-    machine.micro_batch = max(1, 2048 // context)
-    loss, _ = train.evaluate(model, sft.chat_rows(fitting, context), tok, machine)
+    total, kept = (sum(example[1].sum() for example in some) for some in (whole, fitting))
+    what = f"{total - kept:,} of {total:,} tokens of the replies lie beyond a context of {context:,}"
+    _check_lost(total - kept, total, what, allow_skips)
+    return sft.chat_rows(fitting, context), context
+
+
+def _check_lost(lost: int, total: int, what: str, allow_skips: bool) -> None:
+    if lost == total:
+        raise UserError(f"{what}: shorten them")
+    check_lost(lost, total, what, "Shorten them", allow_skips)
+    if lost:
+        note(f"{what}, and are not scored")
+
+
+def _score_replies(model: GPT, tok: Tokenizer, conversations: list[Chat], each: bool) -> str:
     asked = [chat[: i + 1] for chat in conversations for i in range(1, len(chat)) if chat[i]["role"] == "assistant"]
     asked = [chat for chat in asked if chat[-1].get("weight") != 0]  # the others are only context
-    exact, total = 0, 0.0
+    exact, f1s = 0, 0.0
     for chat in progress(iterable=asked, unit="reply"):
         wanted, said = chat[-1]["content"], _greedy_reply(model, tok, chat)
-        exact, total = exact + (said == wanted), total + (f1 := _word_f1(said, wanted))
+        exact, f1s = exact + (said == wanted), f1s + (f1 := _word_f1(said, wanted))
         if each:
             show(f"question: {chat[-2]['content']}\nreply:    {said}\nwanted:   {wanted}\nF1:       {f1:.2f}\n")
     count = max(1, len(asked))
-    reproduced = f"{exact:,} of {len(asked):,} reproduced exactly ({exact / count:.1%})"
-    return f"chats: loss {loss:.4f} on the replies; {reproduced}; word overlap (F1) {total / count:.3f}"
+    return f"{exact:,} of {len(asked):,} reproduced exactly ({exact / count:.1%}); word overlap (F1) {f1s / count:.3f}"
 
 
 def _greedy_reply(model: GPT, tok: Tokenizer, chat: Chat) -> str:
@@ -146,16 +157,19 @@ def _log_probabilities(model: GPT, tok: Tokenizer, question: _Question, machine:
     return np.array([-part.sum().item() for part in surprise.split(scored.sum(1).tolist())])
 
 
-def _score_choices(model: GPT, tok: Tokenizer, questions: list[_Question], machine: Machine) -> str:
-    right = []
-    for question in progress(iterable=questions, unit="question"):
+def _score_choices(model: GPT, tok: Tokenizer, questions: list[_Question], machine: Machine, allow_skips: bool) -> str:
+    context, right = model.config.context, []
+    fitting = [one for one in questions if all(len(tok.encode(f" {choice}")) <= context for choice in one.choices)]
+    lost = len(questions) - len(fitting)
+    _check_lost(lost, len(questions), f"{lost:,} of {len(questions):,} questions have too long a choice", allow_skips)
+    for question in progress(iterable=fitting, unit="question"):
         log_p = _log_probabilities(model.eval(), tok, question, machine)
         per_character = log_p / [max(1, len(choice)) for choice in question.choices]
         right.append([log_p.argmax() == question.answer, per_character.argmax() == question.answer])
     plain, by_length = (
         f"{p:.2%} +- {math.sqrt(p * (1 - p) / max(1, len(right) - 1)):.2%}" for p in np.mean(right, axis=0)
     )
-    chance = np.mean([1 / len(question.choices) for question in questions])
+    chance = np.mean([1 / len(question.choices) for question in fitting])
     return f"choices: accuracy {plain}, or {by_length} by length, on {len(right):,} questions; chance is {chance:.2%}"
 
 
@@ -171,6 +185,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--context", type=arguments.count, help="tokens in a window of --text (as in training)")
     add("--limit", type=arguments.count, metavar="N", help="only the first N documents, chats or questions")
     add("--int8", action="store_true", help="with the weights quantised, as sample.py --int8 has them")
+    add("--allow-skips", action="store_true", help="go on even if over a tenth of the data cannot be scored")
     add_flags(parser, ReadingSettings)
     add_flags(parser, MachineSettings)
     args = parser.parse_args(argv)
@@ -180,12 +195,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError("--replies prints the replies to --chats: name a file of chats")
     machine = Machine(args.device, "float32" if args.int8 and args.dtype == "auto" else args.dtype)
     data = Path(args.data)
-    conversations = [chat for name in args.chats or [] for chat in chats.read(name, args.encoding, data, args.columns)]
-    questions = _read_questions(args.choices, args.encoding, data) if args.choices else []
+    read = functools.partial(chats.read, encoding=args.encoding, data=data, allow_skips=args.allow_skips)
+    conversations = [chat for name in args.chats or [] for chat in read(name, columns=args.columns)][: args.limit]
+    questions = _read_questions(args.choices, args.encoding, data)[: args.limit] if args.choices else []
     model, tok, content = checkpoint.load(args.ckpt, data)
-    model.to(machine.device)
-    if args.int8:
-        int8.quantize(model)
+    longer = model  # the same weights, with room for the longest chat
+    if conversations:
+        rows, context = _chat_rows(tok, conversations, model.config.context, args.allow_skips)
+        longer = checkpoint.resized(model, context=context) if context > model.config.context else model
+    for one in {model.to(machine.device), longer.to(machine.device)}:
+        if args.int8:
+            int8.quantize(one)
 
     if args.text is not None:
         about = content.get("corpus", {})
@@ -201,9 +221,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         loss, bpb = train.evaluate(model, train.text_rows(tokens, args.context), tok, machine)
         show(f"text: {bpb:.4f} bits per byte, loss {loss:.4f} on {len(tokens) - 1:,} tokens")
     if conversations:
-        show(_score_chats(model, tok, conversations[: args.limit], machine, args.replies))
+        machine.micro_batch = max(1, 2048 // context)
+        loss, _ = train.evaluate(longer, rows, tok, machine)
+        show(f"chats: loss {loss:.4f} on the replies; {_score_replies(model, tok, conversations, args.replies)}")
     if questions:
-        show(_score_choices(model, tok, questions[: args.limit], machine))
+        show(_score_choices(model, tok, questions, machine, args.allow_skips))
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import math
 import re
 import time
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -33,6 +34,7 @@ from sft import is_held_out
 from support import UserError, _kernels, chats, files
 from support.cli import arguments
 from support.cli.console import need, note, progress, run_script, show
+from support.files.skip_report import check_lost
 from tokenizer import Chat
 from train import lr_factor
 
@@ -75,9 +77,9 @@ class Pretrained:
 
         def write() -> None:
             contents = self._files | {"model.safetensors": need("safetensors.torch").save(weights, {"format": "pt"})}
-            for name, content in (contents | {"config.json": json.dumps(config, indent=2).encode()}).items():
+            for name, content in (contents | {"config.json": json.dumps(config).encode()}).items():
                 with files.replacing(out / name) as file:
-                    file.write(content)
+                    file.write(_without_paths(content) if name.endswith("config.json") else content)
 
         self.mesh.once(write)
 
@@ -94,6 +96,12 @@ class Pretrained:
             return replies
 
         return self.mesh.map(work, sources)
+
+
+def _without_paths(config: bytes) -> bytes:
+    """transformers may have noted there from which folder, with its user's name, it once loaded the model."""
+    kept = {key: value for key, value in json.loads(config).items() if not key.endswith(("name_or_path", "_file"))}
+    return json.dumps(kept, indent=2).encode()
 
 
 class _Decoder(torch.nn.Module):
@@ -130,23 +138,24 @@ def _prompt(turns: Chat) -> str:
     return turns[0]["content"] if len(turns) == 1 else " ".join(f"{t['role']}: {t['content']}" for t in turns)
 
 
-def _pairs(t5: Pretrained, conversations: list[Chat], context: int) -> tuple[list[_Pair], list[str]]:
+def _pairs(t5: Pretrained, conversations: list[Chat], context: int, allow_skips: bool) -> tuple[list[_Pair], list[str]]:
     """Each reply that is to be learned with all that came before it, and each such reply's text."""
-    pairs, replies, cut, dropped = [], [], 0, 0
+    pairs, replies, total, lost = [], [], 0, Counter[str]()
     for chat in conversations:
         for i in (i for i, turn in enumerate(chat) if turn["role"] == "assistant" and turn.get("weight") != 0):
-            source, target = t5.encode(_prompt(chat[:i])), t5.encode(chat[i]["content"])
-            if len(target) > context:  # half a reply would teach the model not to stop
-                dropped += 1
+            source, target, total = t5.encode(_prompt(chat[:i])), t5.encode(chat[i]["content"]), total + 1
+            if len(target) > context or t5.unknown in target:  # half a reply would teach the model not to stop
+                lost["replies too long" if len(target) > context else "replies with characters that T5 lacks"] += 1
                 continue
             if len(source) > context:  # the question is at one end or the other, so the middle goes
-                source, cut = source[: context // 2] + source[-context // 2 :], cut + 1
+                source = source[: context // 2] + source[-context // 2 :]
+                lost["prompts cut in the middle"] += 1
             pairs.append((source, target))
             replies.append(" ".join(chat[i]["content"].split()))
-    if cut or dropped:
-        note(f"too long for the context of {context}: {cut:,} prompts cut in the middle, {dropped:,} replies left out")
-    if lossy := sum(t5.unknown in target for _, target in pairs):
-        note(f"{lossy:,} of {len(pairs):,} replies hold characters that this T5 cannot write, such as {{ < or Korean")
+    if lost:
+        what = f"{lost.total():,} of {total:,} pairs lose text ({', '.join(f'{n:,} {why}' for why, n in lost.items())})"
+        check_lost(lost.total(), total, what, "Pass a larger --context, or avoid {, < and non-Latin text", allow_skips)
+        note(what)
     return pairs, replies
 
 
@@ -204,22 +213,24 @@ def _fit(t5: Pretrained, pairs: list[_Pair], args: Namespace) -> None:
 
 
 def _finetune(args: Namespace, mesh: Mesh) -> None:
-    def prepare() -> list[Chat]:
+    def read(split: str) -> list[Chat]:
         if args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):
             raise UserError(f"{args.out} is already in use: move it, or choose another --out")
-        return [chat for name in args.chats for chat in chats.read(name, args.encoding, columns=args.columns)]
+        options = {"columns": args.columns, "allow_skips": args.allow_skips, "split": split}
+        return [chat for name in args.chats for chat in chats.read(name, args.encoding, **options)]
 
-    conversations = mesh.once(prepare)
+    conversations, published = mesh.once(lambda: (read("train"), read("validation")))
     if args.batch < mesh.world:
         raise UserError(f"a batch of {args.batch} rows cannot feed {mesh.world} groups of processes: raise --batch")
     t5 = Pretrained(args.model, mesh, **({} if args.dropout is None else {"dropout": args.dropout}))
     held = [chat for chat in conversations if is_held_out(chat, args.val_frac)]
     if len(conversations) * args.val_frac < 1 or len(held) == len(conversations):
-        held, args.val_frac = [], 0  # too few to spare any
-    train, _ = _pairs(t5, [chat for chat in conversations if not is_held_out(chat, args.val_frac)], args.context)
-    val, replies = _pairs(t5, held, args.context)
-    if not train:
-        raise UserError(f"no reply fits in {args.context} tokens: pass a larger --context")
+        held = []  # too few to spare any
+    train, _ = _pairs(t5, conversations, args.context, args.allow_skips)
+    val, replies = _pairs(t5, published or held, args.context, args.allow_skips or not published)
+    scored = set(map(str, val))  # by content, since chats that differ may still share an exchange
+    if not (train := [pair for pair in train if str(pair) not in scored]):
+        raise UserError("no pair is left to train on: each is held out, or needs a larger --context")
     epoch = len(train) / args.batch
     arguments.fill(args, steps=math.ceil(args.epochs * epoch if args.epochs else max(60, epoch, min(4 * epoch, 2000))))
     mesh.once(lambda: args.out.mkdir(parents=True, exist_ok=True))
@@ -268,7 +279,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--micro-batch", type=arguments.count, help="pairs at a time on a device: fewer need less memory")
     add("--lr", type=arguments.positive, default=1e-3, help="AdamW's peak learning rate (0.001)")
     add("--dropout", type=arguments.fraction, help="(the model's own)")
-    add("--context", type=arguments.count, default=512, help="the most tokens in a prompt, and in a reply (512)")
+    add("--context", type=arguments.count, default=2048, help="the most tokens in a prompt, and in a reply (2,048)")
+    add("--allow-skips", action="store_true", help="go on even if over a tenth of the data cannot be used")
     add("--val-frac", type=arguments.fraction, default=0.03, help="the share of the chats to hold out (0.03)")
     add("--seed", type=arguments.whole, default=0, help="(0)")
 

@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import TAUGHT, WORDS, chat, log, pretrain, prose, write_chats
-from test_to_hf import exported
+from conftest import TAUGHT, WORDS, chat, log, pretrain, prose, random_model, write_chats
+from test_to_hf import exported, save
 
 from extras import evaluate
+from support import UserError
 from support.runs import checkpoint
 
 
@@ -76,6 +77,29 @@ def test_chats(trained, capsys):
     assert found == pytest.approx([sum(losses) / len(losses), 8, 10, 80, 1, f1], abs=1e-3)
     evaluate.main([str(path), "--chats", write_chats("last.jsonl", chats[-1:]), "--replies"])
     assert "question: a bird\nreply:    flew\nwanted:   flew on\nF1:       0.67\n" in capsys.readouterr().out
+
+
+def test_a_reply_beyond_the_context_is_scored_or_refused(tok, capsys, monkeypatch):
+    monkeypatch.setattr(evaluate, "_greedy_reply", lambda *_: "")
+    save(tok, is_chat=True, context=32)
+    model, chats = random_model(vocab=len(tok), context=999), [chat("a", "the cat"), chat("b", prose(20))]
+    losses = []
+    for ids, mask in (map(torch.tensor, tok.render(one)) for one in chats):
+        losses += F.cross_entropy(model(ids[None, :-1])[0][0], ids[1:], reduction="none")[mask[1:] == 1].tolist()
+    flags = ["model.pt", "--dtype", "float32", "--chats", write_chats("c.jsonl", chats)]
+    assert scores(capsys, *flags)[0] == pytest.approx(sum(losses) / len(losses), abs=1e-3)
+    write_chats("c.jsonl", [*chats, chat("c", prose(900))])
+    with pytest.raises(UserError, match="over a tenth"):
+        scores(capsys, *flags)
+    assert scores(capsys, *flags, "--allow-skips")[0] == pytest.approx(sum(losses) / len(losses), abs=1e-3)
+
+
+def test_a_choice_beyond_the_context_is_not_scored_in_part(tok, capsys):
+    save(tok, context=32)
+    rows = [*arc(1), {"question": "q", "choices": {"text": ["a", prose(20)], "label": ["A", "B"]}, "answerKey": "A"}]
+    with pytest.raises(UserError, match="1 of 2 questions"):
+        scores(capsys, "model.pt", "--choices", write_rows("q.jsonl", rows))
+    assert scores(capsys, "model.pt", "--choices", "q.jsonl", "--allow-skips")[4] == 1
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from test_to_hf import AWKWARD, CORPUS, awkward_texts, exported
 import sample
 import sft
 import train
-from extras import from_hf
+from extras import from_hf, to_gguf
 from support import UserError
 from support.runs import checkpoint
 
@@ -83,6 +83,18 @@ def test_an_imported_model_trains_and_learns_to_chat(template, capsys):
     assert ("these replies to any question" in capsys.readouterr().err) == bool(template)
     sample.main(["--prompt", "the owl", "--temperature", "0"])
     assert capsys.readouterr().out == "flew on\n"
+
+
+def test_no_path_or_query_travels_with_an_import_or_an_export():
+    their_model()
+    folder = Path("theirs").rename("mara").resolve()
+    content = imported(str(folder))[2]
+    assert b"mara" not in Path("model.pt").read_bytes()
+    private = {"text": ["https://example.org/a?token=mara"], "base": str(folder), "context": 64}  # as earlier runs kept
+    torch.save(torch.load("model.pt") | {"args": private, "corpus": {"recipe": private}}, "model.pt")
+    exported()
+    to_gguf.main(["model.pt", "--out", "hf/model.gguf"])
+    assert content["chat"] and not [path for path in Path("hf").iterdir() if b"mara" in path.read_bytes()]
 
 
 def test_our_own_export_comes_back(trained):

@@ -199,17 +199,39 @@ def test_a_seed_repeats_a_run_and_a_draw(tiny, capsys):
 def test_a_reply_of_weight_0_is_only_context():
     turns = chat("hi", "wrong", "again", "right")
     turns[1]["weight"] = 0
-    pairs, replies = t5._pairs(SimpleNamespace(encode=list, unknown=None), [turns], 100)
+    pairs, replies = t5._pairs(SimpleNamespace(encode=list, unknown=None), [turns], 100, False)
     assert replies == ["right"] and "wrong" in "".join(pairs[0][0])
 
 
 def test_what_is_cut_left_out_or_unwritable_is_counted(tiny, capsys):
     loaded, long = ours(tiny["original"]), "cat " + "owl " * 50 + "dog"
-    pairs, replies = t5._pairs(loaded, [chat(long, "sat"), chat("a", long), chat("a", "{owl}")], 15)
-    assert replies == ["sat", "{owl}"] and len(pairs[0][0]) == 15
+    conversations = [chat(long, "sat"), chat("a", long), chat("a", "{owl}"), chat("a", "owl")]
+    pairs, replies = t5._pairs(loaded, conversations, 15, True)
+    assert replies == ["sat", "owl"] and len(pairs[0][0]) == 15
     assert re.fullmatch("cat owl.*owl dog", loaded.decode(pairs[0][0]))
-    said = capsys.readouterr().err
-    assert "1 prompts cut in the middle, 1 replies left out" in said and "1 of 2 replies hold characters" in said
+    assert re.search("1 prompts.* 1 replies.* 1 replies", capsys.readouterr().err)
+    for lost in conversations[:3]:
+        with pytest.raises(ValueError, match="1 of 2 .* over a tenth"):
+            t5._pairs(loaded, [lost, conversations[3]], 15, False)
+
+
+def test_what_is_scored_is_not_trained_on(tiny, monkeypatch):
+    """These chats differ, but all open with the same exchange."""
+    seen = {}
+    monkeypatch.setattr(t5, "_fit", lambda _, pairs, args: seen.update(train=[source for source, _ in pairs]))
+    monkeypatch.setattr(t5.Pretrained, "generate", lambda _, ids, how: seen.update(val=ids) or [""] * len(ids))
+    chats = write_chats("c.jsonl", [chat("the cat", "sat", prose(1, i), "ran") for i in range(20)])
+    t5.main(["finetune", tiny["gated"], "--chats", chats, "--val-frac", "0.3", "--out", "tuned"])
+    assert seen["val"] and seen["train"] and not [source for source in seen["val"] if source in seen["train"]]
+
+
+def test_a_saved_folder_holds_no_path_of_its_source(tiny):
+    shutil.copytree(tiny["gated"], "in")
+    config = json.loads(Path("in/config.json").read_bytes())
+    Path("in/config.json").write_text(json.dumps(config | {"_name_or_path": "/home/mara/t5"}))
+    Path("in/tokenizer_config.json").write_text('{"special_tokens_map_file": "/home/mara/a.json", "extra_ids": 0}')
+    ours("in").save(Path("out"))
+    assert not [path for path in Path("out").iterdir() if b"mara" in path.read_bytes()]
 
 
 @pytest.mark.parametrize(

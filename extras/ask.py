@@ -93,12 +93,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     cosine = arguments.number(float, lambda x: abs(x) <= 1, "from -1 to 1")
     add("--threshold", type=cosine, help="the least cosine that counts as near (derived)")
     add("--model", help="where the index's embedding model is now, if it has moved")
+    add("--as-indexed", action="store_true", help="quote the text as it was, even if its files have changed or gone")
     add("--device", help="cpu, cuda, cuda:1 or mps (the best here)")
     args = parser.parse_args(argv)
     if args.prompt is not None and not args.prompt.strip():
         raise UserError("--prompt is empty: ask a question, or leave the flag out to chat")
     chat_model = load_chat_model(args.ckpt, args.device) if args.ckpt else None
-    retriever = Retriever(args.index, Mesh(args.device), args.model)
+    retriever = Retriever(args.index, Mesh(args.device), args.model, as_indexed=args.as_indexed)
     threshold = calibrate(retriever) if args.threshold is None else args.threshold
 
     system: Chat = []  # each question stands alone, so only the text of /system carries over

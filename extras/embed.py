@@ -34,15 +34,16 @@ from support.cli.console import command, note, run_script, show
 def _index(args: Namespace, mesh: Mesh) -> None:
     out = args.out or Path(Path(files.absolute(args.file)).stem + ".idx")
 
-    def read() -> list[index_rows.Row]:
+    def read() -> tuple[list[index_rows.Row], dict[Path, str]]:
         if out.exists() and not index_file.is_index(out):
             raise UserError(f"{out} exists, and is not an index: choose another --out")
         return index_rows.read(args.file, args)
 
-    rows = mesh.once(read)
+    rows, digests = mesh.once(read)
     encoder = embedders.load(args.model, mesh, args.context, args.data)
     encoder.prefixes = args.prefixes or encoder.prefixes
-    metadata = describe(encoder, args.model, rows[0].text)
+    metadata = describe(encoder, args.model, rows[0].text, out)
+    metadata["files"] = {index_file.way_to(path, out): digest for path, digest in digests.items()}
     encoder.cut = 0
     vectors = encoder([row.text for row in rows], args.batch)
     if not np.isfinite(vectors).all():
@@ -60,7 +61,7 @@ def _search(args: Namespace, mesh: Mesh) -> None:
         queries = mesh.once(lambda: index_rows.queries(args.queries, args))
     else:
         queries = [index_rows.cell(args.query)]
-    retriever = Retriever(args.index, mesh, args.model, args.data)
+    retriever = Retriever(args.index, mesh, args.model, args.data, args.as_indexed)
     for query, hits in zip(queries, retriever.search(queries, args.top_k, args.hybrid), strict=True):
         for hit in hits:
             _show(hit, {"query": query} if args.queries else {}, args.hybrid)
@@ -97,12 +98,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--top-k", type=arguments.count, default=10, metavar="K", help="how many rows to print for a query (10)")
     add("--hybrid", action="store_true", help="also count the words that a row shares with the query, by BM25")
     add("--model", help="where the index's model is now, if it has moved")
+    add("--as-indexed", action="store_true", help="give the text as it was, even if its files have changed or gone")
 
     for parser in parsers.values():
         either = parser.add_mutually_exclusive_group().add_argument
         either("--template", help='how a row becomes text, as in "{name}: {description}"')
         either("--columns", nargs="+", metavar="NAME", help="or the columns to join (text, or question and answer)")
         parser.add_argument("--encoding", type=arguments.encoding, help="of a file that is not Unicode, such as cp1252")
+        parser.add_argument("--allow-skips", action="store_true", help="go on even if over a tenth cannot be used")
         parser.add_argument("--data", default="data", metavar="DIR", help="the folder of downloads (data)")
 
     name, args = parse_command(__doc__, parsers, argv)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from extras.search.index_rows import Row, cell
 from support import UserError, files
 from support.cli.console import command
 
-_FORMAT = 2
+_FORMAT = 3
 
 
 class Index:
@@ -32,6 +34,7 @@ class Index:
         if header["flatgpt_index"] > _FORMAT:
             raise UserError(f"{path} is from a newer flatgpt: update with `git pull`")
         self.metadata: dict[str, Any] = {"library": False, "prefixes": ["", ""], **header}  # format 1 knew neither
+        self.path = path
         N, C = header["rows"], header["width"]
         content, offsets, records = np.memmap(path, mode="r"), start + 4 * N * C, start + 4 * N * C + 8 * (N + 1)
         if len(content) < records or len(content) != records + int(content[records - 8 : records].view("<u8")[0]):
@@ -43,6 +46,35 @@ class Index:
         number, fields, *rest = json.loads(self.records[self.offsets[i] : self.offsets[i + 1]].tobytes())
         text, place = rest or (cell(fields), f"row {number}")  # format 1 kept only the fields
         return Row(number, fields, text, place)
+
+    def check_current(self) -> None:
+        """Refuse to speak for a file that has changed or gone since it was indexed."""
+        for way, digest in self.metadata.get("files", {}).items():
+            file = follow(way, self.path)
+            if not file.is_file() or _digest(file, file.stat().st_mtime_ns, file.stat().st_size) != digest:
+                raise UserError(
+                    f"{file} {'has changed' if file.is_file() else 'is gone'} since {self.path} was built: "
+                    "index it again, or pass --as-indexed to get the text as it was then"
+                )
+
+
+@functools.cache
+def _digest(file: Path, changed: int, size: int) -> str:
+    """A chat checks before each reply, but reads a file again only if its date or its size is new."""
+    return files.digest(file)
+
+
+def way_to(file: Path, index: Path) -> str:
+    """A file's path as an index keeps it. People share indexes, so it is relative, and without the user's name."""
+    folder, file = index.parent.resolve(), Path(os.path.abspath(file))
+    parts = Path(os.path.relpath(file, folder) if file.drive == folder.drive else file).parts or ["."]
+    return "./" + "/".join("<user>" if part == Path.home().name else part for part in parts)
+
+
+def follow(way: str, index: Path) -> Path:
+    """The opposite of `way_to`."""
+    parts = [Path.home().name if part == "<user>" else part for part in way.split("/")]
+    return Path(os.path.normpath(index.parent.resolve().joinpath(*parts)))
 
 
 def _record(row: Row) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from argparse import Namespace
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from support import UserError, files
 from support.cli.console import note
 from support.corpus import sources
 from support.files import converting, tables
-from support.files.skip_report import SkipReport
+from support.files.skip_report import SkipReport, check_lost
 
 _FIELD = re.compile(r"\{([^{}]+)\}")
 _PAIRS = [
@@ -47,12 +48,13 @@ class Row(NamedTuple):
         return next((cell(self.fields[q]) for q, a in _PAIRS if q in self.fields and a in self.fields), "")
 
 
-def read(name: str, args: Namespace) -> list[Row]:
-    """The rows to index. A lone text has a row a line, unless --passage-length asks for passages."""
-    is_folder, found = files.local(name, Path(args.data)).is_dir(), sources.find([name], Path(args.data))
+def read(name: str, args: Namespace) -> tuple[list[Row], dict[Path, str]]:
+    """The rows to index, and their files' digests. A lone text has a row a line, unless --passage-length is given."""
+    top, found = files.local(name, Path(args.data)), sources.find([name], Path(args.data))
+    is_folder, digests = top.is_dir(), {}
     rows: list[Row] = []
     for path, _ in found.sources:
-        kind = files.suffix(path)
+        kind, digest = files.suffix(path), files.digest(path)
         try:
             if kind in tables.SUFFIXES or (not is_folder and (args.columns or args.template)):
                 some = _table(path, _templates(args) or _USUAL, args.encoding)
@@ -61,7 +63,8 @@ def read(name: str, args: Namespace) -> list[Row]:
             else:
                 note(f"each line of {name} is a row. To cut it into passages, pass --passage-length {passages.LENGTH}")
                 some = _lines(path, args.encoding)
-            rows += _in_folder(_not_empty(some), path, len(rows)) if is_folder else _not_empty(some)
+            rows += _named(list(some), path, top, len(rows))
+            digests[path] = digest
         except (tables.NoSuchColumns, converting.NoText) as error:
             if not is_folder:
                 raise
@@ -69,9 +72,7 @@ def read(name: str, args: Namespace) -> list[Row]:
             found.report.skip(path, why, lost=True, detail=str(error))
     found.check_and_print()
     found.report.print_read(source.path for source in found.sources)
-    if not rows:
-        raise UserError(f"{name} has no row with any text to embed")
-    return rows
+    return _usable(rows, name, args.allow_skips), digests
 
 
 def queries(name: str, args: Namespace) -> list[str]:
@@ -80,47 +81,54 @@ def queries(name: str, args: Namespace) -> list[str]:
         raise UserError(f"{name} is a folder: name one file")
     path, templates = files.find([name], Path(args.data))[0].path, _templates(args)
     if templates or files.suffix(path) in tables.SUFFIXES:
-        rows = _not_empty(_table(path, templates or ["{text}", "{question}"], args.encoding))
+        rows = _table(path, templates or ["{text}", "{question}"], args.encoding)
     else:
-        rows = _not_empty(_lines(path, args.encoding))
-    if not rows:
+        rows = _lines(path, args.encoding)
+    return [row.text for row in _usable(list(rows), name, args.allow_skips)]
+
+
+def _usable(rows: list[Row], name: str, allow_skips: bool) -> list[Row]:
+    """The rows with a text. A row that holds other things, and no text, is lost."""
+    usable = [row for row in rows if row.text]
+    if not usable:
         raise UserError(f"{name} has no row with any text to embed")
-    return [row.text for row in rows]
+    if lost := [row.place for row in rows if not row.text]:
+        what = f"{len(lost):,} of {len(rows):,} rows have nothing to embed (the first is {lost[0]})"
+        check_lost(len(lost), len(rows), what, "Fill them in or name other --columns", allow_skips)
+        note(f"{what}: they are skipped")
+    return usable
 
 
-def _not_empty(found: Iterator[Row]) -> list[Row]:
-    rows = list(found)
-    if empty := [row.place for row in rows if not row.text]:
-        note(f"skipped {len(empty):,} empty rows (the first is {empty[0]})")
-    return [row for row in rows if row.text]
-
-
-def _in_folder(rows: list[Row], path: Path, start: int) -> Iterator[Row]:
-    """A folder's rows are numbered through all its files, so each has its file among its fields."""
+def _named(rows: list[Row], path: Path, top: Path, start: int) -> Iterator[Row]:
+    """The rows with their file's name. An index gets shared, so the folders above `top` are not named."""
+    outside = top.is_absolute() or ".." in top.parts
+    name = os.path.relpath(path, os.path.join(top, "..")) if outside else str(path)
     for number, row in enumerate(rows, start):
-        fields = dict(row.fields)
-        if fields.get("file", str(path)) != str(path):  # a table may have a "file" of its own
-            fields["_file"] = fields.pop("file")
-        yield row._replace(number=number, fields={"file": str(path)} | fields)
+        row = row._replace(place=name + row.place.removeprefix(str(path)))
+        if top.is_dir() or row.fields.get("file") == path:
+            own = {"_file": row.fields["file"]} if row.fields.get("file", path) != path else {}  # a table's column
+            row = row._replace(number=number, fields={"file": name} | row.fields | {"file": name} | own)
+        yield row
 
 
 def _document(path: Path, length: int, encoding: str | None, report: SkipReport) -> Iterator[Row]:
     kind = files.suffix(path)
     if kind in converting.LIBRARIES:  # its reader sees no line numbers
         for number, (_, text) in enumerate(passages.split(files.clean(converting.text(path, kind)), length)):
-            yield Row(number, {"file": str(path), "text": text}, text, f"{path}, passage {number + 1}")
+            yield Row(number, {"file": path, "text": text}, text, f"{path}, passage {number + 1}")
         return
     if kind in _MARKUP:
         report.count("files that are read with their markup (export them as text to leave it out)", path)
     with files.open_text(path, encoding) as file:
         for number, (line, text) in enumerate(passages.split(file.read(), length)):
-            yield Row(number, {"file": str(path), "line": line, "text": text}, text, f"{path}, line {line}")
+            yield Row(number, {"file": path, "line": line, "text": text}, text, f"{path}, line {line}")
 
 
 def _lines(path: Path, encoding: str | None) -> Iterator[Row]:
     with files.open_text(path, encoding) as file:
         for number, line in enumerate(file):
-            yield Row(number, {"text": line.strip()}, cell(line), f"{path}, line {number + 1}")
+            if line.strip():
+                yield Row(number, {"text": line.strip()}, cell(line), f"{path}, line {number + 1}")
 
 
 def _table(path: Path, templates: list[str], encoding: str | None) -> Iterator[Row]:
@@ -142,7 +150,7 @@ def _table(path: Path, templates: list[str], encoding: str | None) -> Iterator[R
         inner = [(place, fields) for place, row in rows for fields in _unnest(row, names) or [row]]
         seen = dict.fromkeys(name for _, fields in inner for name in fields)
         if not seen or names <= seen.keys():
-            return (Row(i, fields, _filled(template, fields), place) for i, (place, fields) in enumerate(inner))
+            return (Row(i, row, _filled(template, row), place) for i, (place, row) in enumerate(inner) if cell(row))
     missing = min(choices[0] - seen.keys(), default="text")
     raise tables.NoSuchColumns(f"{path} has the columns {', '.join(seen)[:200]}, and no {missing!r}: {_ADVICE}")
 

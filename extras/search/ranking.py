@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from extras.search import embedders
-from extras.search.index_file import Index
+from extras.search.index_file import Index, follow, way_to
 from extras.search.index_rows import Row
 from extras.shared.mesh import Mesh
-from support import UserError, files
+from support import UserError
+from support.cli.console import note
 
 _CJK = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese have no spaces, so each character is a word
 _WORD = re.compile(rf"[{_CJK}]|[^\W{_CJK}]+")
@@ -72,9 +73,9 @@ def best(scores: np.ndarray, top_k: int) -> np.ndarray:
     return found[np.argsort(-scores[found], kind="stable")][:k]
 
 
-def describe(encoder: embedders.Encoder, name: str, text: str) -> dict[str, Any]:
+def describe(encoder: embedders.Encoder, name: str, text: str, index: Path) -> dict[str, Any]:
     """What an index keeps of its model. A path says where that was, not what it was: a check vector tells that."""
-    model = files.absolute(name) if os.path.exists(os.path.expanduser(name)) else name
+    model = way_to(path, index) if (path := Path(name).expanduser()).exists() else name
     check = {"text": text[:100], "vector": encoder([text[:100]])[0].round(6).astype(float).tolist()}
     settings = {"library": encoder.library, "prefixes": encoder.prefixes, "context": encoder.context}
     return {"model": model, **settings, "witness": check}  # "witness" is the check vector's name in the file
@@ -89,10 +90,16 @@ class Hit(NamedTuple):
 class Retriever:
     """An index with the model that built it. `model` says where that is, if it has moved."""
 
-    def __init__(self, path: Path, mesh: Mesh, model: str | None = None, data: str = "data") -> None:
-        self.index = Index(path)
+    def __init__(
+        self, path: Path, mesh: Mesh, model: str | None = None, data: str = "data", as_indexed: bool = False
+    ) -> None:
+        self.index, self.as_indexed = Index(path), as_indexed
         metadata = self.index.metadata
         name, check = model or metadata["model"], metadata["witness"]
+        if "files" not in metadata and not as_indexed:
+            note(f"{path} is of an older format, and gives its files as they were then: index again for today's text")
+        if not model and name.startswith("./"):
+            name = str(follow(name, path))
         if not model and os.path.isabs(name) and not os.path.exists(name):
             raise UserError(f"{path} was built with {name}, which is gone: name its new place with --model")
         self.encoder = embedders.load(name, mesh, metadata["context"], data, metadata["library"])
@@ -107,6 +114,8 @@ class Retriever:
 
     def search(self, queries: list[str], top_k: int, with_keywords: bool = False) -> Iterator[list[Hit]]:
         """For each query, the best rows."""
+        if not self.as_indexed:
+            self.index.check_current()
         for query, cosines in zip(queries, self.cosines(queries), strict=True):
             scores = hybrid(cosines, self.keywords(query), self.keywords.mean_length) if with_keywords else cosines
             yield [Hit(self.index.row(i), float(scores[i]), float(cosines[i])) for i in best(scores, top_k)]

@@ -52,6 +52,28 @@ def test_text_stays_text_in_the_terminal_and_in_the_prompt(faq, tok, capsys, mon
     assert "source" not in tok.decode(prompts[1]) and prompts[1].count(tok["<|user|>"]) == 1
 
 
+@pytest.mark.parametrize("says", ["has changed", "is gone"])
+def test_a_file_that_has_changed_is_not_quoted_as_current(faq, says, capsys):
+    Path("faq.csv").write_text(FAQ.replace("mat", "hat")) if says == "has changed" else Path("faq.csv").unlink()
+    assert says in refused(ask.main, ["faq.idx", "--prompt", "the cat"], capsys)
+    assert says in refused(embed.main, ["search", "faq.idx", "the cat"], capsys)
+    ask.main(["faq.idx", "--prompt", "the cat", "--as-indexed"])
+    assert capsys.readouterr().out.startswith("sat on the mat")
+
+
+def test_a_file_that_changes_during_a_chat_is_noticed(faq, capsys, monkeypatch):
+    def messages(system):
+        Path("faq.csv").write_text(FAQ)  # saved again, and the same
+        yield "the cat"
+        Path("faq.csv").write_text(FAQ.replace("mat", "sofa"))
+        yield "the cat"
+
+    monkeypatch.setattr(ask.terminal, "messages", messages)
+    with pytest.raises(ValueError, match="has changed"):
+        ask.main(["faq.idx"])
+    assert capsys.readouterr().out.count("sat on the mat") == 1
+
+
 def test_an_index_of_format_1_can_be_asked(capsys):
     index, model = ROOT / "tests/formats/index-1/animals.idx", ROOT / "tests/formats/1/run/ckpt_000004.pt"
     ask.main([str(index), "--model", str(model), "--prompt", "cat", "--threshold", "-1"])

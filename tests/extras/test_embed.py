@@ -20,7 +20,7 @@ from support.runs import checkpoint
 
 TEXTS = [prose(1 + i % 4, i).strip().replace("\n", " ") for i in range(23)]
 TABLE = 'Name,Description,Score\ncat,sat on the mat,1\n,,2\nowl,"flew, quietly",3\n고양이,café,\n'
-TEMPLATE = ["--template", "{name}: {Description}"]
+TEMPLATE = ["--template", "{name}: {Description}", "--allow-skips"]
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def test_equal_scores_come_in_the_order_of_their_rows():
 
 def test_empty_rows_keep_their_numbers_and_no_field_is_lost(models, capsys):
     index("gpt.pt", *TEMPLATE)
-    assert "skipped 1 empty rows" in capsys.readouterr().err
+    assert "1 of 4 rows have nothing to embed" in capsys.readouterr().err
     found = search(capsys, "owl: flew, quietly")
     assert found[0] == {
         "row": 2,
@@ -102,7 +102,7 @@ def test_empty_rows_keep_their_numbers_and_no_field_is_lost(models, capsys):
     }
     assert sorted(line["row"] for line in found) == [0, 2, 3]
     rows = '{"text": null}\n{"other": 1}\n{"text": "a\\u009b\\u2028\\ud83d", "x": [NaN], "row": 9}\n{"text": " "}\n'
-    index("gpt.pt", name="t.jsonl", content=rows)
+    index("gpt.pt", "--allow-skips", name="t.jsonl", content=rows)
     (line,) = search(capsys, "a")
     assert line | {"score": 0} == {"row": 2, "score": 0, "text": "a\x9b\u2028\ud83d", "x": [None], "_row": 9}
 
@@ -144,13 +144,29 @@ def test_an_index_knows_its_model(models, tok, capsys, monkeypatch):
     assert "not the model that built" in refused(embed.main, ["search", "t.idx", "cat"], capsys)
 
 
+@pytest.mark.parametrize("inside", [True, False])
+def test_an_index_does_not_name_its_user_and_moves_with_its_files(models, inside, capsys, monkeypatch):
+    home = Path("site/home/alice").absolute()
+    (home / "notes").mkdir(parents=True)
+    monkeypatch.setattr(Path, "home", lambda: home)
+    (home / "notes/a.md").write_text("The cat sat.")
+    (home / "notes/faq.csv").write_text("question,answer\nthe owl,flew\n")
+    shutil.copy("gpt.pt", home)
+    out = "home/alice/runs/n.idx" if inside else "n.idx"
+    embed.main(["index", str(home / "notes"), "--model", str(home / "gpt.pt"), "--out", f"site/{out}"])
+    assert b"alice" not in Path("site", out).read_bytes()
+    Path("site").rename("moved")
+    found = search(capsys, "cat", name=f"moved/{out}")
+    assert sorted(Path(line["file"]).as_posix() for line in found) == ["notes/a.md", "notes/faq.csv"]
+
+
 def test_a_failed_rebuild_leaves_the_old_index(models, monkeypatch):
     before = index("gpt.pt", *TEMPLATE)
     monkeypatch.setattr(
         embedders.MeanPooling, "_embed", lambda self, texts, **_: [(np.full(32, np.nan), False)] * len(texts)
     )
     with pytest.raises(ValueError, match="not finite"):
-        index("gpt.pt", "--columns", "name")
+        index("gpt.pt", "--columns", "name", "--allow-skips")
     assert np.array_equal(index_file.Index(Path("t.idx")).vectors, before) and not list(Path().glob(".*"))
 
 
@@ -161,6 +177,7 @@ def test_a_failed_rebuild_leaves_the_old_index(models, monkeypatch):
         ("index t.csv", "--columns or --template"),
         ("index t.jsonl --columns price", "has the columns name, and no 'price'"),
         ("index t.jsonl --columns name", "no row with any text"),
+        ("index t.csv --columns name", "1 of 4 rows have nothing to embed (the first is t.csv, line 3), which is over"),
         ("index t.csv --template name", "name a column"),
         ("index t.csv --template {name} --columns name", "not allowed with"),
         ("index nope.csv", "does not exist"),
@@ -180,7 +197,7 @@ def test_a_mistake_gets_one_short_message(models, flags, says, capsys):
     index("gpt.pt", *TEMPLATE)
     Path("t.jsonl").write_text('{"name": ""}\n')
     Path("short.idx").write_bytes(Path("t.idx").read_bytes()[:-5])
-    Path("newer.idx").write_bytes(Path("t.idx").read_bytes().replace(b'_index": 2', b'_index": 3'))
+    Path("newer.idx").write_bytes(Path("t.idx").read_bytes().replace(b'_index": 3', b'_index": 4'))
     command, *rest = flags.split()
     defaults = ["--model", "gpt.pt", "--out", "new.idx"] * (command == "index")
     assert says in refused(embed.main, [command, *defaults, *rest], capsys)

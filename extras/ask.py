@@ -1,7 +1,7 @@
 """Retrieval-augmented generation (RAG): a chat that looks up each answer in your own files.
 
     python -m extras.embed index faq.csv                  # or a folder of documents
-    python -m extras.ask faq.idx                          # quote the best row or passage
+    python -m extras.ask faq.idx                          # quote the best row or section
     python -m extras.ask faq.idx --ckpt runs/smol.pt      # let a chat model answer from it
 
 A model has two memories. Its weights are one: training writes a fact there slowly, tied to the words in which it was
@@ -15,6 +15,7 @@ So leave the weights alone, and take three steps for each question (Lewis et al.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -111,7 +112,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         if chat_model:
             model, tok = chat_model
             ids = sample.chat_prompt(tok, system + augment(question, hit), model.config.context)
-            terminal.print_reply(sample.stream(model, tok, ids, GREEDY))
+            tokens = itertools.count()
+            terminal.print_reply(text for text, _ in zip(sample.stream(model, tok, ids, GREEDY), tokens, strict=False))
+            if next(tokens) >= GREEDY.max_tokens:
+                show(f"[cut short at {GREEDY.max_tokens} tokens: without --ckpt, the source is quoted whole]")
         elif hit:
             show(hit.row.quote())
         if hit:

@@ -15,6 +15,7 @@ The models are in search/embedders.py, and the ranking, with its keyword search,
 from __future__ import annotations
 
 import json
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
@@ -34,9 +35,16 @@ from support.cli.console import command, note, run_script, show
 def _index(args: Namespace, mesh: Mesh) -> None:
     out = args.out or Path(Path(files.absolute(args.file)).stem + ".idx")
 
+    def source() -> str:
+        return index_file.way_to(files.local(args.file, Path(args.data)), out)
+
     def read() -> tuple[list[index_rows.Row], dict[Path, str]]:
         if out.exists() and not index_file.is_index(out):
             raise UserError(f"{out} exists, and is not an index: choose another --out")
+        if out.exists() and not args.out and index_file.header(out).get("source") != source():
+            raise UserError(f"{out} may be the index of other files: pass --out {out} to replace it, or another name")
+        if not os.access(next(folder for folder in out.absolute().parents if folder.exists()), os.W_OK):
+            raise UserError(f"{out} cannot be written: choose another --out")
         return index_rows.read(args.file, args)
 
     rows, digests = mesh.once(read)
@@ -48,7 +56,7 @@ def _index(args: Namespace, mesh: Mesh) -> None:
     vectors = encoder([row.text for row in rows], args.batch)
     if not np.isfinite(vectors).all():
         raise UserError(f"{args.model} gives vectors that are not finite: its weights are damaged")
-    mesh.once(lambda: index_file.write(out, metadata, vectors, rows))
+    mesh.once(lambda: index_file.write(out, metadata | {"source": source()}, vectors, rows))
     if encoder.cut:
         note(f"{encoder.cut:,} rows are longer than the context, and count by their first {encoder.context} tokens")
     note(f"saved {len(rows):,} rows in {out}. To ask it questions: {command('extras.ask', out)}")

@@ -13,7 +13,7 @@ from support.cli.console import need
 _SMALL_FILES, _WEIGHTS = ["*.json", "*.model", "*.jinja", "merges.txt"], ["model*.safetensors"]  # no code or pickles
 
 
-def folder(name: str | Path, with_weights: bool = True) -> Path:
+def folder(name: str | Path, with_weights: bool = True, known_by: str = "config.json") -> Path:
     """The folder itself, or the one that the hub's library downloads the model to."""
     path = Path(name).expanduser()
     if not path.is_dir():
@@ -26,7 +26,7 @@ def folder(name: str | Path, with_weights: bool = True) -> Path:
             cause = (str(error).strip() or type(error).__name__).splitlines()[0][:150]
             remedy = "Check the name. If the model is gated, accept its licence on the hub and run `hf auth login`."
             raise UserError(f"{name} is no folder here, and cannot be downloaded: {cause}\n{remedy}") from None
-    if not (path / "config.json").is_file():
+    if not (path / "config.json").is_file() and not (path / known_by).is_file():
         raise UserError(f"{name} has no config.json, so it is no whole model. If it is a LoRA adapter, merge it first")
     return path
 

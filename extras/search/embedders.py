@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -55,7 +56,7 @@ def load(name: str, mesh: Mesh, context: int = 512, data: str = "data", library:
         need("sentence_transformers", "sentence-transformers")
     path = Path(name).expanduser()
     ours = path.is_file() or path.suffix == ".pt" or (path / "ckpt_final.pt").exists()
-    library = library and not ours and (hub.folder(name, with_weights=False) / "modules.json").is_file()
+    library = library and not ours and (hub.folder(name, False, known_by="modules.json") / "modules.json").is_file()
     if mesh.shards > 1 and (ours or library):
         raise UserError(f"only a T5 is split between devices, and {name} is none: make MODEL 1 in --mesh DATA,MODEL")
     return _EmbeddingModel(name, mesh, context) if library else MeanPooling(name, mesh, context, data, ours)
@@ -76,7 +77,12 @@ class _EmbeddingModel(Encoder):
             cause = (str(error).strip() or type(error).__name__).splitlines()[0][:150]
             raise UserError(f"{name} cannot be loaded as an embedding model: {cause}") from None
         self.model, self.mesh = model.float(), mesh
-        self.context = model.max_seq_length = min(context, model.max_seq_length)
+        self.context = min(context, model.max_seq_length)
+        self.static = model.max_seq_length == math.inf  # such as model2vec's: a table of one vector for each token
+        if self.static:
+            model.tokenizer.enable_truncation(self.context)
+        else:
+            model.max_seq_length = self.context
         own = model.prompts.get("query") or "", model.prompts.get("document") or model.prompts.get("passage") or ""
         self.prefixes = ("query: ", "passage: ") if _E5.search(name) and not any(own) else own
 
@@ -84,12 +90,20 @@ class _EmbeddingModel(Encoder):
         if not texts:
             return []
         tok, prefix = self.model.tokenizer, self.prefixes[not queries]
-        for special in tok.all_special_tokens:  # with a space in it, a "[SEP]" in the text stays text
+        for special in (
+            [] if self.static else tok.all_special_tokens
+        ):  # with a space in it, a "[SEP]" in the text stays text
             texts = [text.replace(special, f"{special[0]} {special[1:]}") for text in texts]
         encode = self.model.encode_query if queries else self.model.encode_document
         vectors = encode(texts, prompt=prefix, batch_size=batch or 32, normalize_embeddings=True)
-        whole = tok([prefix + text for text in texts], truncation=True, max_length=self.context + 1)["input_ids"]
-        return [(vector, len(ids) > self.context) for vector, ids in zip(vectors, whole, strict=True)]
+        texts = [prefix + text for text in texts]
+        if self.static:
+            cut = [bool(ids.overflowing) for ids in tok.encode_batch(texts, add_special_tokens=False)]
+        else:
+            cut = [
+                len(ids) > self.context for ids in tok(texts, truncation=True, max_length=self.context + 1).input_ids
+            ]
+        return list(zip(vectors, cut, strict=True))
 
 
 class MeanPooling(Encoder):

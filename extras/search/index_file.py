@@ -1,10 +1,12 @@
-"""The file that holds an index: a line of JSON, the (N, C) vectors, N + 1 offsets, and at those the rows as JSON."""
+"""An index's file: a line of JSON, the (N, C) vectors, N + 1 offsets, at those the rows, and a checksum."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -15,37 +17,50 @@ from support import UserError, files
 from support.cli.console import command
 
 _FORMAT = 3
+_KEYS = {"flatgpt_index", "rows", "width", "model", "context", "witness"}
 
 
 class Index:
-    """The file is mapped, not read: it opens at once, and the system keeps as much of it in memory as fits."""
+    """The file is mapped, not copied: the system keeps as much of it in memory as fits."""
 
     def __init__(self, path: Path) -> None:
         if not is_index(path):
             if not path.is_file():
                 raise UserError(f"{path} {'is a folder' if path.exists() else 'does not exist'}: name an index file")
             raise UserError(f"{path} is not an index: `{command('extras.embed', 'index', path)}` builds one")
-        damaged = UserError(f"{path} is damaged or incomplete: build it again")
-        with path.open("rb") as file:
-            try:
-                header, start = json.loads(file.readline()), file.tell()
-            except ValueError:
-                raise damaged from None
-        if header["flatgpt_index"] > _FORMAT:
+        self.path, self.metadata = (
+            path,
+            {"library": False, "prefixes": ["", ""], **header(path)},
+        )  # format 1 has neither
+        if not self.metadata.keys() >= _KEYS:
+            raise self._damaged()
+        version, N, C = self.metadata["flatgpt_index"], self.metadata["rows"], self.metadata["width"]
+        if version > _FORMAT:
             raise UserError(f"{path} is from a newer flatgpt: update with `git pull`")
-        self.metadata: dict[str, Any] = {"library": False, "prefixes": ["", ""], **header}  # format 1 knew neither
-        self.path = path
-        N, C = header["rows"], header["width"]
-        content, offsets, records = np.memmap(path, mode="r"), start + 4 * N * C, start + 4 * N * C + 8 * (N + 1)
+        content = np.memmap(path, mode="r")
+        if version >= 3:
+            content, checksum = content[:-4], int.from_bytes(content[-4:].tobytes(), "little")
+            if zlib.crc32(content.data) != checksum:
+                raise self._damaged()
+        with path.open("rb") as file:
+            start = len(file.readline())
+        offsets, records = start + 4 * N * C, start + 4 * N * C + 8 * (N + 1)
         if len(content) < records or len(content) != records + int(content[records - 8 : records].view("<u8")[0]):
-            raise damaged
+            raise self._damaged()
         self.vectors = content[start:offsets].view("<f4").reshape(N, C)
         self.offsets, self.records = content[offsets:records].view("<u8"), content[records:]
+        if version < 3 and not np.allclose(np.einsum("nc,nc->n", self.vectors, self.vectors), 1, atol=1e-3):
+            raise self._damaged()  # these have no checksum, but each vector must have length 1
+
+    def _damaged(self) -> UserError:
+        return UserError(f"{self.path} is damaged or incomplete: build it again")
 
     def row(self, i: int) -> Row:
-        number, fields, *rest = json.loads(self.records[self.offsets[i] : self.offsets[i + 1]].tobytes())
-        text, place = rest or (cell(fields), f"row {number}")  # format 1 kept only the fields
-        return Row(number, fields, text, place)
+        try:
+            number, fields, *rest = json.loads(self.records[self.offsets[i] : self.offsets[i + 1]].tobytes())
+        except ValueError:
+            raise self._damaged() from None
+        return Row(number, fields, *rest or (cell(list(fields.values())), f"row {number}"))  # format 1 has only fields
 
     def check_current(self) -> None:
         """Refuse to speak for a file that has changed or gone since it was indexed."""
@@ -81,16 +96,26 @@ def _record(row: Row) -> bytes:
     """A row as it is stored. Python would write NaN, which is not JSON, so that becomes null."""
     plain = json.loads(json.dumps(row.fields, default=str), parse_constant=lambda _: None)
     fields = {name: value for name, value in plain.items() if name or value}
-    return json.dumps([row.number, fields, row.text, row.place]).encode() + b"\n"
+    return json.dumps([row.number, fields, row.text, row.place, row.section]).encode() + b"\n"
 
 
 def write(out: Path, metadata: dict[str, Any], vectors: np.ndarray, rows: list[Row]) -> None:
-    header = json.dumps({"flatgpt_index": _FORMAT, "rows": len(rows), "width": vectors.shape[1]} | metadata).encode()
-    header += b" " * (-(len(header) + 1) % 64) + b"\n"  # the matrix starts at a multiple of 64 bytes
+    start = json.dumps({"flatgpt_index": _FORMAT, "rows": len(rows), "width": vectors.shape[1]} | metadata).encode()
+    start += b" " * (-(len(start) + 1) % 64) + b"\n"  # the matrix starts at a multiple of 64 bytes
     records = [_record(row) for row in rows]
-    offsets = np.cumsum([0, *map(len, records)]).astype("<u8")
+    offsets, checksum = np.cumsum([0, *map(len, records)]).astype("<u8"), 0
     with files.replacing(out) as file:
-        file.writelines([header, vectors.astype("<f4", copy=False).data, offsets.data, *records])
+        for part in (start, np.ascontiguousarray(vectors, "<f4").data, offsets.data, *records):
+            file.write(part)
+            checksum = zlib.crc32(part, checksum)
+        file.write(checksum.to_bytes(4, "little"))
+
+
+def header(path: Path) -> dict[str, Any]:
+    """An index's first line, or nothing if that is damaged."""
+    with path.open("rb") as file, contextlib.suppress(ValueError):
+        return dict(json.loads(file.readline()))
+    return {}
 
 
 def is_index(path: Path) -> bool:

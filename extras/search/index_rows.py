@@ -25,7 +25,8 @@ _PAIRS = [
     ("prompt", "completion"),
 ]
 _USUAL = ["{text}", *(f"{{{question}}} {{{answer}}}" for question, answer in _PAIRS)]  # templates, if none is given
-_ADVICE = "name the ones to embed with --columns or --template"
+_ADVICE = "name the ones to embed with --columns or --template, or save a table with a question and an answer column"
+_DOCUMENTS = (".md", ".markdown", ".mdx", ".html", ".htm", *converting.LIBRARIES)
 _MARKUP = (".html", ".htm", ".xml", ".rtf", ".ipynb")
 
 
@@ -34,9 +35,12 @@ class Row(NamedTuple):
     fields: dict[str, Any]
     text: str  # what is embedded
     place: str  # as in "faq.csv, line 3"
+    section: str = ""  # of a document, around the passage
 
     def quote(self) -> str:
-        """What to show a reader: the answer of a question and answer, a passage as it stands, or else every field."""
+        """What to show a reader: the answer of a question and answer, a passage's section, or else every field."""
+        if self.section:
+            return self.section
         cells = {name: text for name, value in self.fields.items() if (text := cell(value))}
         answers = [cells[answer] for question, answer in _PAIRS if question in cells and answer in cells]
         if answers or cells.keys() - {"file", "line"} == {"text"}:
@@ -58,7 +62,7 @@ def read(name: str, args: Namespace) -> tuple[list[Row], dict[Path, str]]:
         try:
             if kind in tables.SUFFIXES or (not is_folder and (args.columns or args.template)):
                 some = _table(path, _templates(args) or _USUAL, args.encoding)
-            elif is_folder or args.passage_length or kind in converting.LIBRARIES:
+            elif is_folder or args.passage_length or kind in _DOCUMENTS:
                 some = _document(path, args.passage_length or passages.LENGTH, args.encoding, found.report)
             else:
                 note(f"each line of {name} is a row. To cut it into passages, pass --passage-length {passages.LENGTH}")
@@ -81,19 +85,19 @@ def queries(name: str, args: Namespace) -> list[str]:
         raise UserError(f"{name} is a folder: name one file")
     path, templates = files.find([name], Path(args.data))[0].path, _templates(args)
     if templates or files.suffix(path) in tables.SUFFIXES:
-        rows = _table(path, templates or ["{text}", "{question}"], args.encoding)
+        rows = _table(path, templates or ["{text}", "{question}"], args.encoding, need_answers=False)
     else:
         rows = _lines(path, args.encoding)
     return [row.text for row in _usable(list(rows), name, args.allow_skips)]
 
 
 def _usable(rows: list[Row], name: str, allow_skips: bool) -> list[Row]:
-    """The rows with a text. A row that holds other things, and no text, is lost."""
+    """The rows with a text. A row with nothing in the chosen columns is lost, and so is a question with no answer."""
     usable = [row for row in rows if row.text]
     if not usable:
-        raise UserError(f"{name} has no row with any text to embed")
+        raise UserError(f"{name} has no row with any text to embed, or none with an answer")
     if lost := [row.place for row in rows if not row.text]:
-        what = f"{len(lost):,} of {len(rows):,} rows have nothing to embed (the first is {lost[0]})"
+        what = f"{len(lost):,} of {len(rows):,} rows have no text, or no answer (the first is {lost[0]})"
         check_lost(len(lost), len(rows), what, "Fill them in or name other --columns", allow_skips)
         note(f"{what}: they are skipped")
     return usable
@@ -114,14 +118,16 @@ def _named(rows: list[Row], path: Path, top: Path, start: int) -> Iterator[Row]:
 def _document(path: Path, length: int, encoding: str | None, report: SkipReport) -> Iterator[Row]:
     kind = files.suffix(path)
     if kind in converting.LIBRARIES:  # its reader sees no line numbers
-        for number, (_, text) in enumerate(passages.split(files.clean(converting.text(path, kind)), length)):
-            yield Row(number, {"file": path, "text": text}, text, f"{path}, passage {number + 1}")
-        return
+        text = files.clean(converting.text(path, kind))
+    else:
+        with files.open_text(path, encoding) as file:
+            text = file.read()
     if kind in _MARKUP:
         report.count("files that are read with their markup (export them as text to leave it out)", path)
-    with files.open_text(path, encoding) as file:
-        for number, (line, text) in enumerate(passages.split(file.read(), length)):
-            yield Row(number, {"file": path, "line": line, "text": text}, text, f"{path}, line {line}")
+    for number, passage in enumerate(passages.split(text, length)):
+        line = {} if kind in converting.LIBRARIES else {"line": passage.line}
+        place = f"{path}, line {passage.line}" if line else f"{path}, passage {number + 1}"
+        yield Row(number, {"file": path, **line, "text": passage.text}, passage.embedded, place, passage.section)
 
 
 def _lines(path: Path, encoding: str | None) -> Iterator[Row]:
@@ -131,7 +137,7 @@ def _lines(path: Path, encoding: str | None) -> Iterator[Row]:
                 yield Row(number, {"text": line.strip()}, cell(line), f"{path}, line {number + 1}")
 
 
-def _table(path: Path, templates: list[str], encoding: str | None) -> Iterator[Row]:
+def _table(path: Path, templates: list[str], encoding: str | None, need_answers: bool = True) -> Iterator[Row]:
     """A table's rows, made into text by the first of the templates whose columns it has."""
     choices = [{tables.key(name) for name in _FIELD.findall(template)} for template in templates]
     wanted = " or ".join(", ".join(map(repr, sorted(names))) for names in choices[:2])
@@ -150,7 +156,12 @@ def _table(path: Path, templates: list[str], encoding: str | None) -> Iterator[R
         inner = [(place, fields) for place, row in rows for fields in _unnest(row, names) or [row]]
         seen = dict.fromkeys(name for _, fields in inner for name in fields)
         if not seen or names <= seen.keys():
-            return (Row(i, row, _filled(template, row), place) for i, (place, row) in enumerate(inner) if cell(row))
+            answers = [answer for question, answer in _PAIRS if question in seen and answer in seen]
+            for number, (place, row) in enumerate(inner):
+                unanswered = need_answers and answers and not cell([row.get(name) for name in answers])
+                if cell(row):
+                    yield Row(number, row, "" if unanswered else _filled(template, row), place)
+            return
     missing = min(choices[0] - seen.keys(), default="text")
     raise tables.NoSuchColumns(f"{path} has the columns {', '.join(seen)[:200]}, and no {missing!r}: {_ADVICE}")
 
@@ -173,14 +184,18 @@ def _filled(template: str, fields: dict[str, Any]) -> str:
 
 
 def _unnest(row: dict[str, Any], names: set[str]) -> list[dict[str, Any]]:
-    """The rows with a wanted column inside a wrapper such as {"data": [...]}, however deep."""
+    """The rows with a wanted column inside a wrapper such as {"data": [...]}, however deep, or {QUESTION: ANSWER}."""
     if names & row.keys():
         return [row]
+    if names == {"question", "answer"} and row and all(key.endswith(("?", "？")) for key in row):
+        return [{"question": question, "answer": answer} for question, answer in row.items()]
     inner = [item for value in row.values() if isinstance(value, list) for item in value if isinstance(item, dict)]
     return [found for item in inner for found in _unnest(tables.lower(item), names)]
 
 
 def cell(value: Any) -> str:
-    if isinstance(value, (list, dict)):
-        return ", ".join(filter(None, map(cell, value.values() if isinstance(value, dict) else value)))
+    if isinstance(value, dict):
+        value = [f"{name}: {text}" for name, inner in value.items() if (text := cell(inner))]
+    if isinstance(value, list):
+        return ", ".join(filter(None, map(cell, value)))
     return "" if value is None or value != value else files.clean(str(value)).strip()  # pandas writes empty as NaN

@@ -16,6 +16,7 @@ from test_t5 import KINDS, ours, refused, tiny, torchrun  # noqa: F401  (tiny is
 from extras import embed
 from extras.search import embedders, index_file, passages, ranking
 from extras.shared.mesh import Mesh
+from support import UserError
 from support.runs import checkpoint
 
 TEXTS = [prose(1 + i % 4, i).strip().replace("\n", " ") for i in range(23)]
@@ -91,7 +92,7 @@ def test_equal_scores_come_in_the_order_of_their_rows():
 
 def test_empty_rows_keep_their_numbers_and_no_field_is_lost(models, capsys):
     index("gpt.pt", *TEMPLATE)
-    assert "1 of 4 rows have nothing to embed" in capsys.readouterr().err
+    assert "1 of 4 rows have no text, or no answer" in capsys.readouterr().err
     found = search(capsys, "owl: flew, quietly")
     assert found[0] == {
         "row": 2,
@@ -160,6 +161,59 @@ def test_an_index_does_not_name_its_user_and_moves_with_its_files(models, inside
     assert sorted(Path(line["file"]).as_posix() for line in found) == ["notes/a.md", "notes/faq.csv"]
 
 
+def test_any_damaged_byte_is_refused():
+    whole = (ROOT / "tests/formats/index-3/animals.idx").read_bytes()
+    for i in range(0, len(whole), 3):
+        for damaged in (whole[:i] + bytes([whole[i] ^ 1]) + whole[i + 1 :], whole[:i]):
+            Path(f"{i}-{len(damaged)}.idx").write_bytes(damaged)
+            with pytest.raises(UserError):
+                index_file.Index(Path(f"{i}-{len(damaged)}.idx"))
+    old = (ROOT / "tests/formats/index-2/animals.idx").read_bytes()
+    start = old.index(b"\n") + 1
+    for damaged in (old[:start] + bytes(32) + old[start + 32 :], old.replace(b"width", b"w1dth"), old[:-3] + bytes(3)):
+        Path(f"{hash(damaged)}.idx").write_bytes(damaged)
+        with pytest.raises(UserError, match="damaged"):
+            index_file.Index(Path(f"{hash(damaged)}.idx")).row(2)
+
+
+def test_an_index_is_replaced_unasked_only_by_one_of_the_same_files(models, capsys):
+    for folder in "aab":
+        Path(folder).mkdir(exist_ok=True)
+        Path(folder, "faq.csv").write_text(f"q,a\nwho,{folder}\n")
+        if folder == "a":
+            embed.main(["index", "a/faq.csv", "--model", "gpt.pt"])
+    assert "pass --out" in refused(embed.main, ["index", "b/faq.csv", "--model", "gpt.pt"], capsys)
+    assert search(capsys, "who", name="faq.idx")[0]["a"] == "a"
+    embed.main(["index", "b/faq.csv", "--model", "gpt.pt", "--out", "faq.idx"])
+    assert search(capsys, "who", name="faq.idx")[0]["a"] == "b"
+
+
+def test_nothing_is_on_the_disk_until_the_vectors_are_made(models, monkeypatch):
+    Path("t.csv").touch()
+    before, embed_rows = set(Path().iterdir()), embedders.MeanPooling._embed
+
+    def watched(*given, **named):  # a kill at this point could not clean up
+        assert set(Path().iterdir()) == before
+        return embed_rows(*given, **named)
+
+    monkeypatch.setattr(embedders.MeanPooling, "_embed", watched)
+    index("gpt.pt", *TEMPLATE, out="new/t.idx")
+
+
+@pytest.mark.slow
+def test_a_static_model_gives_the_mean_of_its_tokens_vectors(capsys):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import StaticEmbedding
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    tok = Tokenizer(models.WordLevel({"?": 0, "cat": 1, "owl": 2}, unk_token="?"))
+    tok.pre_tokenizer, table = pre_tokenizers.Whitespace(), torch.randn(3, 8)
+    SentenceTransformer(modules=[StaticEmbedding(tok, table)]).save("static", create_model_card=False)
+    vectors = index("static", "--context", "3", name="t.txt", content="cat owl owl cat\nowl\n")
+    assert "1 rows are longer" in capsys.readouterr().err and search(capsys, "owl")[0]["row"] == 1
+    np.testing.assert_allclose(vectors, F.normalize(torch.stack([table[1] + 2 * table[2], table[2]])), atol=1e-6)
+
+
 def test_a_failed_rebuild_leaves_the_old_index(models, monkeypatch):
     before = index("gpt.pt", *TEMPLATE)
     monkeypatch.setattr(
@@ -177,7 +231,7 @@ def test_a_failed_rebuild_leaves_the_old_index(models, monkeypatch):
         ("index t.csv", "--columns or --template"),
         ("index t.jsonl --columns price", "has the columns name, and no 'price'"),
         ("index t.jsonl --columns name", "no row with any text"),
-        ("index t.csv --columns name", "1 of 4 rows have nothing to embed (the first is t.csv, line 3), which is over"),
+        ("index t.csv --columns name", "1 of 4 rows have no text, or no answer (the first is t.csv, line 3), which is"),
         ("index t.csv --template name", "name a column"),
         ("index t.csv --template {name} --columns name", "not allowed with"),
         ("index nope.csv", "does not exist"),
@@ -204,7 +258,7 @@ def test_a_mistake_gets_one_short_message(models, flags, says, capsys):
     assert not Path("new.idx").exists() and Path("t.csv").read_text(encoding="utf-8") == TABLE
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_an_old_index_still_opens(version, capsys):
     """Never regenerate it: a new format gets a new folder. Its model is the checkpoint of format 1."""
     folder, model = ROOT / f"tests/formats/index-{version}", ROOT / "tests/formats/1/run/ckpt_000004.pt"
@@ -275,10 +329,37 @@ def test_a_folder_becomes_passages_that_know_their_file(models, capsys):
 @pytest.mark.parametrize("length", [1, 7, 60, 800])
 def test_passages_hold_every_character_once_and_know_their_line(length):
     text = "\n\n" + prose(90) + "\n# Title\n\n" + "語" * 900 + " \n \n" + prose(60, 1).replace("\n", " ")
-    found, lines = list(passages.split(text, length)), text.split("\n")
+    found, lines = [passage[:2] for passage in passages.split(text, length)], text.split("\n")
     assert "".join("".join(passage.split()) for _, passage in found) == "".join(text.split())
     assert all(0 < len(passage) <= length and passage.split("\n")[0] in lines[line - 1] for line, passage in found)
     assert length < 800 or all(passage[-1] in ".語" for _, passage in found)
+
+
+@pytest.mark.parametrize(
+    "form", ["## {}\n\n", "{}\n---\n", "**{}**\n\n", "**{}**\n", "Q: {}?\n", '<h3 id="x">\n{}\n</h3>\n\n']
+)
+def test_an_answer_stays_with_its_own_question(form):
+    entries = [form.format(f"Question {i}") + f"Answer {i}. " * (3 + 9 * i) + "\n\nThe end.\n\n" for i in range(6)]
+    found = list(passages.split("".join(entries)))
+    assert {passage.section for passage in found} == {entry.strip() for entry in entries}
+    assert all(passage.embedded.count("Question") == 1 for passage in found)
+
+
+def test_a_long_section_is_quoted_in_whole_rows_under_its_headings_and_header():
+    header, rows = "| Boat | Deposit |\n|---|---|\n", [f"| boat {i} | {7 * i} |" for i in range(900)]
+    for passage in passages.split("# Hire\n\n## Prices\n\n" + header + "\n".join(rows)):
+        assert passage.section.startswith("# Hire\n\n## Prices\n\n") and passage.section.count(header) == 1
+        assert "[...]" in passage.section and len(passage.section) < 2500 and "Deposit" in passage.embedded
+        quoted = [line for line in passage.section.split("\n") if "boat" in line]
+        assert passage.text in passage.section and "\n".join(quoted) in "\n".join(rows) and quoted[-1] in rows
+
+
+def test_a_quote_holds_code_whole_and_a_table_of_contents_is_not_searched():
+    code = "```sh\n" + "# a comment\nlarder stop\n\n" * 40 + "```"
+    text = "# Guide\n\n- [Owls](#owls)\n\n# Cats\n\n" + f"{'The cat sat. ' * 30}\n\n{code}\n\n" * 6
+    found = list(passages.split(text))
+    assert all(passage.section.count("```") == 2 * passage.section.count(code) > 0 for passage in found[1:])
+    assert found[0].embedded == "# Guide"
 
 
 def test_bm25_is_its_formula_and_hybrid_finds_a_part_number(models, capsys):

@@ -94,8 +94,11 @@ def _word_f1(said: str, wanted: str) -> float:
     return 2 * (ours & theirs).total() / words if words else float(said == wanted)
 
 
-def _question(row: dict[str, Any]) -> _Question:
-    """The prompts are worded as in lm-evaluation-harness, so that the scores compare with published ones."""
+def _readings(row: dict[str, Any]) -> dict[str, _Question]:
+    """The row's question, for each way in which its answer may name a choice.
+
+    The prompts are worded as in lm-evaluation-harness, so that the scores compare with published ones.
+    """
     if isinstance(row.get("question"), dict):  # ARC as its makers publish it
         row = row | tables.lower(row["question"])
     choices = row.get("endings") or row["choices"]
@@ -105,19 +108,23 @@ def _question(row: dict[str, Any]) -> _Question:
     texts = tables.lower(choices)["text"] if isinstance(choices, dict) else choices
     if not isinstance(texts, list) or len(texts) < 2 or not all(str(text).strip() for text in texts):
         raise UserError("it needs a list of two or more choices, none of them empty")
-    texts = [files.clean(str(text)) for text in texts]
-    answer = tables.key(next((row[key] for key in ("answerkey", "answer", "label") if key in row), ""))
-    letters = [chr(ord("a") + i) for i in range(len(texts))]
-    names = [list(map(str, range(len(texts)))), letters, texts]  # a place from 0, a letter, or the text itself
-    names = [tables.lower(choices)["label"]] if isinstance(choices, dict) else names
-    places = [list(map(tables.key, some)).index(answer) for some in names if answer in map(tables.key, some)]
-    if not places:
+    answer = next((row[key] for key in ("answerkey", "answer", "label") if key in row), "")
+    ways = {"place": range(len(texts)), "letter": string.ascii_lowercase[: len(texts)], "text": texts}
+    if isinstance(choices, dict):
+        ways = {"label": tables.lower(choices)["label"]}
+    elif isinstance(answer, int) and all(isinstance(text, str) for text in texts):  # in JSON, 2 is not "2"
+        del ways["text"]
+    texts, answer = [files.clean(str(text)) for text in texts], tables.key(answer)
+    keys = {way: [tables.key(name) for name in names] for way, names in ways.items()}
+    if not (places := {way: names.index(answer) for way, names in keys.items() if answer in names}):
         raise UserError(f"its answer {answer!r} names none of its choices")
-    if "endings" not in row:
-        return _Question(files.clean(f"Question: {row.get('stem') or row['question']}\nAnswer:"), texts, places[0])
-    prompt = f"{row['ctx_a']} {(row['ctx_b'] or '').capitalize()}" if "ctx_a" in row else str(row["ctx"])
-    prompt = f"{row['activity_label']}: {prompt}" if row.get("activity_label") else prompt
-    return _Question(_without_tags(files.clean(prompt)), [_without_tags(text) for text in texts], places[0])
+    if "endings" in row:
+        prompt = f"{row['ctx_a']} {(row['ctx_b'] or '').capitalize()}" if "ctx_a" in row else str(row["ctx"])
+        prompt = f"{row['activity_label']}: {prompt}" if row.get("activity_label") else prompt
+        prompt, texts = _without_tags(files.clean(prompt)), [_without_tags(text) for text in texts]
+    else:
+        prompt = files.clean(f"Question: {row.get('stem') or row['question']}\nAnswer:")
+    return {way: _Question(prompt, texts, place) for way, place in places.items()}
 
 
 def _without_tags(text: str) -> str:
@@ -133,14 +140,17 @@ def _read_questions(name: str, encoding: str | None, data: Path) -> list[_Questi
     for path, _ in files.find([name], data):
         for place, row in tables.rows(path, fits, _WANTED, encoding):
             try:
-                found.append(_question(row))
+                found.append(_readings(row))
             except (KeyError, TypeError, AttributeError, json.JSONDecodeError):
                 raise UserError(f"{place}: a row needs {_WANTED}") from None
             except ValueError as error:
                 raise UserError(f"{place}: {error}") from None
     if not found:
         raise UserError(f"{name} holds no questions")
-    return found
+    readings = [[row[way] for row in found] for way in found[0] if all(way in row for row in found)]
+    if not readings or readings[0] != readings[-1]:  # one way must fit every row, and no other may disagree
+        raise UserError(f"in {name}, an answer may be a choice's text or its place from 0: give each one as a letter")
+    return readings[0]
 
 
 @torch.no_grad()

@@ -27,8 +27,6 @@ from support.corpus.imported_tokenizer import EARLIER_REPLY, FIRST_SYSTEM
 from support.runs import checkpoint
 from tokenizer import Chat, Tokenizer
 
-_PROBE = "def f(x):\n\treturn  12345 # café, 고양이 🦉 it's\n\n"
-
 
 def _config(folder: Path) -> Config:
     """Our Config, unless the model has something that model.py does not."""
@@ -140,7 +138,7 @@ def _same_ids(tok: Tokenizer, theirs: Any, *turns: str) -> bool:
 def _adopt_chat_format(tok: Tokenizer, theirs: Any) -> None:
     """Put their format in the tokenizer's spec, and check that it gives their ids."""
     tok.spec["chat"] = _chat_format(theirs)
-    turns = [f"user:{_PROBE.strip()}", "assistant:Yes.\nNo?", "user:hi", "assistant:Hello!"]
+    turns = [f"user:{weight_names.PROBE.strip()}", "assistant:Yes.\nNo?", "user:hi", "assistant:Hello!"]
     probes = [[*system, *turns[:length]] for system in ([], ["system:Be brief."]) for length in (1, 2, 3, 4)]
     if weight_names.end_of_reply(tok) not in tok.markers or not all(_same_ids(tok, theirs, *probe) for probe in probes):
         raise UserError("its ids differ")
@@ -155,11 +153,11 @@ def _adopt_chat_format(tok: Tokenizer, theirs: Any) -> None:
 
 
 def _tokenizer(folder: Path, vocab: int) -> tuple[Tokenizer, bool]:
-    """The tokenizer as transformers builds it, and whether it came with a chat format."""
+    """The publisher's tokenizer.json, and whether a chat format came with it."""
     if not (folder / "tokenizer.json").is_file():
         raise UserError(f"{folder} has no tokenizer.json: save its tokenizer there with transformers' save_pretrained")
-    try:
-        theirs = need("transformers").AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    try:  # not AutoTokenizer, which may build the tokenizer anew, and then drops steps such as SmolLM2's Digits
+        theirs = need("transformers").PreTrainedTokenizerFast.from_pretrained(folder)
         backend = theirs.backend_tokenizer
     except Exception as error:  # the tokenizers library raises a bare Exception
         raise UserError(f"the tokenizer in {folder} does not load: {str(error).splitlines()[0][:150]}") from None
@@ -185,8 +183,8 @@ def _tokenizer(folder: Path, vocab: int) -> tuple[Tokenizer, bool]:
         "adds_space": table[letter[0]].startswith(b" "),
     }
     tok = Tokenizer(spec)
-    ids = tok.encode(_PROBE)
-    if ids != theirs.encode(_PROBE, add_special_tokens=False) or tok.decode(ids) != backend.decode(ids):
+    ids = tok.encode(weight_names.PROBE)
+    if ids != theirs.encode(weight_names.PROBE, add_special_tokens=False) or tok.decode(ids) != backend.decode(ids):
         raise UserError(f"this {type(backend.model).__name__} tokenizer does not map ids to bytes in a way known here")
     if theirs.chat_template:
         try:

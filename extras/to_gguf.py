@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from extras import to_hf
 from extras.huggingface import weight_names
 from model import GPT, Config
 from support import UserError, files
@@ -53,7 +54,7 @@ def _pre_tokenizer(theirs: dict[str, Any]) -> str:
     names = [step.get("pattern", {}).get("Regex") or step.get("type") for step in steps if step.get("use_regex", True)]
     name = _PRE_TOKENIZERS.get(tuple(names))
     plain = theirs["normalizer"] in (None, {"type": "NFC"}) and not any(step.get("add_prefix_space") for step in steps)
-    if not (name and plain and theirs["model"]["type"] == "BPE"):
+    if not (name and plain and theirs["model"]["type"] == "BPE" and steps[0].get("individual_digits", True)):
         raise UserError("llama.cpp cannot be told this tokenizer exactly: only GPT-2's, SmolLM's, Qwen's or Llama 3's")
     return name
 
@@ -88,7 +89,8 @@ def _describe(writer: Any, model: GPT, tok: Tokenizer, chat: bool) -> None:
     writer.add_bos_token_id(tok[start or "<|endoftext|>"])
     writer.add_add_bos_token(bool(start) and not chat)  # a chat's template writes the start itself
     writer.add_eos_token_id(tok[weight_names.end_of_reply(tok) if chat else "<|endoftext|>"])
-    writer.add_chat_template(weight_names.chat_template(tok))
+    if chat:
+        writer.add_chat_template(weight_names.chat_template(tok))
 
 
 def _architecture(cfg: Config) -> str:
@@ -141,11 +143,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     writer = need("gguf").GGUFWriter(None, _architecture(model.config))
     writer.add_name("flatgpt")
     _describe(writer, model, tok, content.get("chat", False))
+    to_hf.check(model, tok, content)  # llama.cpp implements the same models as transformers
     _add_weights(writer, model, args.dtype)
     with files.replacing(args.out) as file, contextlib.closing(writer):  # all of it, or none
         writer.write_header_to_file(Path(file.name))
         writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
+        try:
+            writer.write_tensors_to_file()
+        except OSError as error:  # NumPy reports only how many bytes it wrote
+            raise UserError(f"{args.out} cannot be written ({error}): is the disk full?") from None
     note(f"saved {args.out}: serve it with llama.cpp's llama-server -m")
     if model.config.qk_norm and not tok.imported:
         note("Ollama tokenizes a Qwen3 in its own way, and would answer wrongly: for it, pretrain with --no-qk-norm")

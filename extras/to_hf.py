@@ -3,7 +3,8 @@
     python -m extras.to_hf runs/chat/ckpt_final.pt --out runs/hf
 
 The model is a Qwen or a Llama already, so its weights need only new names. The work is in the tokenizer, which is
-rebuilt in the `tokenizers` library so that it gives the same ids.
+rebuilt in the `tokenizers` library so that it gives the same ids. A fork may compute something else, so `check`
+compares the two before anything is saved.
 """
 
 from __future__ import annotations
@@ -14,8 +15,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from extras.huggingface import weight_names
-from model import GPT
+from model import GPT, Config
 from support import UserError
 from support.cli import arguments
 from support.cli.console import need, note, run_script
@@ -69,8 +72,9 @@ def _tokenizer(tok: Tokenizer, chat: bool) -> Any:
     return theirs
 
 
-def _write(folder: Path, model: GPT, tok: Tokenizer, chat: bool) -> None:
-    cfg, family = model.config, weight_names.family(model.config)
+def _describe(folder: Path, cfg: Config, tok: Tokenizer, chat: bool) -> None:
+    """Write the settings and the tokenizer."""
+    family = weight_names.family(cfg)
     start = tok.decode([tok["<|endoftext|>"]])
     end = weight_names.end_of_reply(tok) if chat else start
     ids = {"bos_token_id": tok[start], "eos_token_id": tok[end], "pad_token_id": tok[start]}
@@ -92,21 +96,60 @@ def _write(folder: Path, model: GPT, tok: Tokenizer, chat: bool) -> None:
             "model_max_length": cfg.context,
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
-            "chat_template": weight_names.chat_template(tok),
+            "chat_template": weight_names.chat_template(tok) if chat else None,
         },
     }
     for name, content in settings.items():
         (folder / f"{name}.json").write_text(json.dumps(content, indent=2), encoding="utf-8")
     (folder / "tokenizer.json").write_text(_tokenizer(tok, chat).to_str(), encoding="utf-8")
+
+
+@torch.no_grad()
+def check(model: GPT, tok: Tokenizer, content: dict[str, Any]) -> None:
+    """Refuse a checkpoint unless transformers, given its export, finds the same ids and the same logits."""
+    cfg, chat, transformers = model.config, content.get("chat", False), need("transformers")
+    with tempfile.TemporaryDirectory() as folder:
+        _describe(Path(folder), cfg, tok, chat)
+        their_tok = transformers.AutoTokenizer.from_pretrained(folder)
+        their_config = transformers.AutoConfig.from_pretrained(folder)
+
+    text = weight_names.PROBE + b"".join(tok.token_bytes).decode(errors="ignore")  # and then the whole vocabulary
+    if tok.encode(text) != their_tok.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False):
+        raise UserError("transformers would give other ids than Tokenizer.encode does. If you edited that, undo it")
+    turns = [{"role": role, "content": weight_names.PROBE} for role in ("user", "assistant", "user")]
+    options = {"add_generation_prompt": True, "tokenizer_kwargs": {"verbose": False}}
+    if chat and tok.render(turns, prompt=True)[0] != their_tok.apply_chat_template(turns, **options)["input_ids"]:
+        raise UserError("transformers would give other ids than Tokenizer.render does. If you edited that, undo it")
+
+    # An imported model's context may be 128,000 tokens, and checking all of those would take hours.
+    length = min(cfg.context, max(2048, content.get("args", {}).get("context") or 0)) if tok.imported else cfg.context
+    x = torch.randint(len(tok), (1, length), generator=torch.Generator().manual_seed(0))
+    name, weights = their_config.architectures[0], weight_names.weights(model)
+    note(f"comparing the logits with those of transformers' {name}, on {length:,} tokens")
+    transformers.logging.disable_progress_bar()
+    load = getattr(transformers, name).from_pretrained
+    theirs = load(None, config=their_config, state_dict=weights, ignore_mismatched_sizes=True)
+    wanted = theirs(x, use_cache=False).logits[0]
+    gaps = model(x)[0][0].sub_(wanted).abs_().amax(-1).nan_to_num(torch.inf)  # at each position
+    if differing := (gaps > wanted.std() / 200).nonzero().flatten().tolist():  # rounding gives a twentieth of that
+        raise UserError(
+            f"this model is not a {name}: its logits differ by up to {gaps.max():.2g}, "
+            f"from token {differing[0] + 1:,} of {length:,} on.\n"
+            "No other runtime has your changes to model.py. Undo them and train again, or run it with sample.py."
+        )
+
+
+def _write(folder: Path, model: GPT, tok: Tokenizer, chat: bool) -> None:
+    _describe(folder, model.config, tok, chat)
     weights = {name: weight.clone() for name, weight in weight_names.weights(model).items()}
     (folder / "model.safetensors").write_bytes(need("safetensors.torch").save(weights, {"format": "pt"}))
     card = _CARD.format(
         kind="chat" if chat else "base",
-        family=family,
+        family=weight_names.family(model.config),
         params=model.num_params(),
         origin="It derives from an imported model, whose licence applies." if tok.imported else "It started at random.",
         prompt='[{"role": "user", "content": "Hello!"}]' if chat else '"The"',
-        **cfg.to_dict(),
+        **model.config.to_dict(),
     )
     (folder / "README.md").write_text(card, encoding="utf-8")
 
@@ -119,8 +162,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     weight_names.check_new(args.out)
     model, tok, content = weight_names.load_gpt(args.ckpt, args.data)
-    if weight_names.family(model.config) == "Llama" and model.config.width % model.config.heads:
-        raise UserError("transformers' Llama needs heads that divide the width, and this model's do not")
+    check(model, tok, content)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".flatgpt-", dir=args.out.parent) as partial:  # all of it, or none
         _write(Path(partial), model, tok, content.get("chat", False))

@@ -17,6 +17,7 @@ from support.corpus.imported_tokenizer import EARLIER_REPLY, FIRST_SYSTEM
 from support.runs import checkpoint
 from tokenizer import Tokenizer
 
+PROBE = "Def f(x):\n\treturn  12345 # café, 고양이 🦉 it's\n\n2. B!\n\n"  # a text on which tokenizers tend to differ
 SIZES = {  # Config's name: transformers' name
     "vocab": "vocab_size",
     "context": "max_position_embeddings",
@@ -78,7 +79,7 @@ def weights(model: GPT) -> dict[str, Tensor]:
         path, _, kind = name.rpartition(".")
         module, layer = path, ""
         if module.startswith("blocks."):
-            _, number, module = module.split(".", 2)
+            number, _, module = module.removeprefix("blocks.").partition(".")
             layer = f"model.layers.{number}."
         if module == "attn.qkv" and (kind == "weight" or (kind == "bias" and model.config.qkv_bias)):
             parts = weight.split(model.get_submodule(path).sizes)
@@ -94,7 +95,9 @@ def load_gpt(path: str, data: str) -> tuple[GPT, Tokenizer, dict[str, Any]]:
     model, tok, content = checkpoint.load(path, data)
     if model.config.kind != "gpt":
         raise UserError(f"{path} is a {type(model).__name__}, which no other runtime implements: only a GPT exports")
-    return model, tok, content
+    if family(model.config) == "Llama" and model.config.width % model.config.heads:
+        raise UserError("transformers' Llama needs heads that divide the width, and this model's do not")
+    return model.eval(), tok, content
 
 
 def check_new(out: Path) -> None:
@@ -143,7 +146,8 @@ def chat_template(tok: Tokenizer) -> str:
     if form["system"] or FIRST_SYSTEM in roles:
         opening, closing = roles.get(FIRST_SYSTEM, roles["system"])
         template += f"{{% if messages[0]['role'] not in {list(ROLES['system'])} %}}"
-        template += say(opening + form["system"] + closing) + "{% endif %}"
+        system = form["system"].strip() if tok.spec.get("trims") else form["system"]
+        template += say(opening + system + closing) + "{% endif %}"
     template += "{% for message in messages %}" + "".join(line.strip() for line in _SET_TEXT.splitlines())
     for i, name in enumerate(sorted(roles, key=lambda name: name not in by_place)):  # the narrower cases first
         (role, place), (opening, closing) = by_place.get(name, (name, "")), roles[name]

@@ -135,6 +135,26 @@ def test_every_shape_of_question_gives_the_score_worked_out_by_hand(trained, cap
         assert [found[0], *found[4:]] == pytest.approx([100 * right / 30, 30, 25], abs=0.01)
 
 
+@pytest.mark.parametrize(
+    ("answers", "places"),
+    [
+        (["2", "4"], [1, 3]),
+        (["0", "2"], [0, 2]),
+        ([1, 2], [1, 2]),
+        (["B", "c"], [1, 2]),
+        (["2", "3"], None),
+        (["0", "4"], None),
+    ],
+)
+def test_an_answer_among_numeric_choices_is_read_one_way_or_refused(answers, places):
+    path = write_rows("q.jsonl", [{"question": "q", "choices": list("1234"), "answer": answer} for answer in answers])
+    if places:
+        assert [question.answer for question in evaluate._read_questions(path, None, Path("data"))] == places
+    else:
+        with pytest.raises(UserError, match="as a letter"):
+            evaluate._read_questions(path, None, Path("data"))
+
+
 @pytest.mark.parametrize(("row", "says"), [({"label": ""}, "names none"), ({"endings": ["a"]}, "two or more")])
 def test_a_broken_question_is_named_by_its_line(row, says):
     with pytest.raises(ValueError, match=f"q.jsonl, line 2: .*{says}"):

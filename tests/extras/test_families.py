@@ -14,7 +14,7 @@ from conftest import ROOT, chat, weights, write_chats
 from test_from_hf import imported
 from test_generation_kernels import counting_steps, token_by_token
 from test_model import ids
-from test_to_gguf import assert_same_chances, assert_same_ids, served
+from test_to_gguf import assert_same_ids, assert_same_probabilities, served
 from test_to_hf import AWKWARD, CORPUS, awkward_texts, exported, save
 
 import sample
@@ -136,6 +136,36 @@ def test_the_same_logits_and_ids_there_and_back(family, capsys):
     tokens, mask = tok.render(chat("a", "the cat", "b", "a dog"))
     learned = tok.decode(token for token, learn in zip(tokens, mask, strict=True) if learn)
     assert learned == f"the cat{their_tok.eos_token}a dog{their_tok.eos_token}"
+
+
+@families
+def test_the_publishers_tokenizer_file_is_the_truth(family):
+    """As in SmolLM2, the file cuts at digits first, and names a class that transformers builds without that step."""
+    from tokenizers import Tokenizer, pre_tokenizers
+
+    their_model(family)
+    published = Tokenizer.from_file("theirs/tokenizer.json")
+    published.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)])
+    published.save("theirs/tokenizer.json")
+    config = Path("theirs/tokenizer_config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tokenizer_class": "GPT2Tokenizer"}))
+    tok, texts = imported()[1], awkward_texts(20, ["2023", "1. a\n\n2. b", "\n\n2"])
+    assert [sample.text_prompt(tok, text) for text in texts] == [published.encode(text).ids for text in texts]
+    if family == "Qwen2":  # AutoTokenizer imposes Qwen's own pre-tokenizer on this family
+        with pytest.raises(UserError, match="other ids"):
+            exported()
+    else:
+        assert exported()[1](texts)["input_ids"] == [published.encode(text).ids for text in texts]
+
+
+@families
+def test_a_default_system_text_is_exported(family):
+    their_model(family)
+    model, tok, _ = imported()
+    tok.spec["chat"]["system"] = " Be an owl.\n"
+    checkpoint.save(Path("model.pt"), model.config, model.state_dict(), tok, 0, chat=True)
+    assert_same_chats(tok, exported()[1])
+    assert "Be an owl." in tok.decode(tok.render(chat("hi"))[0])
 
 
 def test_a_template_that_differs_only_on_a_last_reply_is_refused():
@@ -267,7 +297,7 @@ def test_llama_cpp_gives_the_same_ids_probabilities_and_reply(family):
     sft.main(f"--base model.pt --chats {chats} --lr 0.01 --lr-embed 0.01 --steps 60 --device cpu".split())
     with served() as ask:
         assert_same_ids(ask, checkpoint.load("model.pt")[1], awkward_texts(100, ["2023"]))
-        assert_same_chances(ask, checkpoint.load("model.pt")[0])
+        assert_same_probabilities(ask, checkpoint.load("model.pt")[0])
     Path("float32.gguf").unlink()
     with served("runs/chat/ckpt_final.pt") as ask:
         question = chat("the owl", "flew on", "and then")

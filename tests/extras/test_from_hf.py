@@ -5,12 +5,13 @@ import pytest
 import torch
 from conftest import chat, log, write_chats
 from test_model import ids
-from test_to_hf import AWKWARD, CORPUS, awkward_texts, exported
+from test_to_hf import AWKWARD, CORPUS, awkward_texts, exported, save
 
 import sample
 import sft
 import train
 from extras import from_hf, to_gguf
+from extras.huggingface import hub
 from support import UserError
 from support.runs import checkpoint
 
@@ -97,6 +98,15 @@ def test_no_path_or_query_travels_with_an_import_or_an_export():
     assert content["chat"] and not [path for path in Path("hf").iterdir() if b"mara" in path.read_bytes()]
 
 
+def test_a_base_model_is_exported_without_a_chat_template_and_comes_back_as_one(tok):
+    import gguf
+
+    save(tok, "base.pt")
+    assert exported("base.pt")[1].chat_template is None and not imported("hf")[2]["chat"]
+    to_gguf.main(["base.pt", "--out", "model.gguf"])
+    assert "tokenizer.chat_template" not in gguf.GGUFReader("model.gguf").fields
+
+
 def test_our_own_export_comes_back(trained):
     exported(trained / "runs/chat/ckpt_final.pt")
     ours, back = checkpoint.load(trained / "runs/chat/ckpt_final.pt")[1], imported("hf")[1]
@@ -155,12 +165,14 @@ def test_a_template_that_is_more_than_fixed_text_is_refused():
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 @torch.no_grad()
 def test_smollm2(name, capsys):
+    from tokenizers import Tokenizer
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model, tok, content = imported(name)
     theirs, their_tok = AutoModelForCausalLM.from_pretrained(name, dtype="float32"), AutoTokenizer.from_pretrained(name)
-    for text in awkward_texts(200, ["12", "  3"]):
-        assert tok.encode(text) == their_tok.encode(text)
+    published, back = Tokenizer.from_file(str(hub.folder(name) / "tokenizer.json")), exported()[1]
+    for text in awkward_texts(200, ["12", "  3", "1. a\n\n2. b"]):
+        assert tok.encode(text) == published.encode(text).ids == back.encode(text)
     question = "The capital of France is"
     if content["chat"]:
         x = their_tok.apply_chat_template(chat(question), add_generation_prompt=True, return_tensors="pt")["input_ids"]

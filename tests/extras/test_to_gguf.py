@@ -1,5 +1,6 @@
 import contextlib
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -15,8 +16,9 @@ from test_model import ids
 from test_to_hf import AWKWARD, CORPUS, WITH_TOOLS, awkward_texts, save
 
 import sample
-from extras import to_gguf
-from support import chats
+from extras import to_gguf, to_hf
+from support import UserError, chats
+from support.cli.console import explain
 from support.runs import checkpoint
 from tokenizer import Tokenizer
 
@@ -68,7 +70,7 @@ def test_llama_cpp_renders_parts_tool_calls_and_roles_as_the_reader_does(tok):
     assert prompt == tok.decode(tok.render(ours, prompt=True)[0])
 
 
-def assert_same_chances(ask, model):
+def assert_same_probabilities(ask, model):
     x = ids(1, 70, vocab=256) + 3
     wanted = model(x)[0][0, -1].log_softmax(-1)
     found = ask("completion", prompt=x[0].tolist(), n_predict=3, temperature=0, n_probs=8, grammar='root ::= "a"')
@@ -79,12 +81,23 @@ def assert_same_chances(ask, model):
 
 @pytest.mark.real
 @pytest.mark.parametrize(("kind", "qk_norm", "tied"), [("bpe", True, False), ("char", False, True)])
-def test_llama_cpp_gives_the_same_ids_and_chances(kind, qk_norm, tied):
+def test_llama_cpp_gives_the_same_ids_and_probabilities(kind, qk_norm, tied):
     tok = Tokenizer.train(CORPUS, 420, kind)
-    model = save(tok, is_chat=kind == "bpe", qk_norm=qk_norm, tied=tied, kv_heads=2, head_size=16, rope_base=500.0)
+    model = save(tok, is_chat=True, qk_norm=qk_norm, tied=tied, kv_heads=2, head_size=16, rope_base=500.0)
     with served() as ask:
         assert_same_ids(ask, tok, awkward_texts(200))
-        assert_same_chances(ask, model)
+        assert_same_probabilities(ask, model)
+
+
+@pytest.mark.real
+def test_llama_cpp_starts_a_base_models_text_as_we_do_and_a_chat_with_its_system_text(tok):
+    save(tok)
+    with served() as ask:
+        assert ask("tokenize", content="the owl", add_special=True)["tokens"] == sample.text_prompt(tok, "the owl")
+    tok = Tokenizer(tok.spec | {"chat": tok.spec["chat"] | {"system": "Be an owl."}})
+    save(tok, is_chat=True)
+    with served(dtype="float16") as ask:
+        assert_same_ids(ask, tok, [])
 
 
 @pytest.mark.real
@@ -93,7 +106,7 @@ def test_an_imported_model_in_llama_cpp():
     model, tok, _ = imported()
     with served() as ask:
         assert_same_ids(ask, tok, awkward_texts(200))
-        assert_same_chances(ask, model)
+        assert_same_probabilities(ask, model)
 
 
 @pytest.mark.real
@@ -112,7 +125,7 @@ def test_smollm2_in_llama_cpp():
     how = sample.Sampling(max_tokens=20, temperature=0)
     ours = "".join(sample.stream(model, tok, tok.render(question, prompt=True)[0], how))
     with served() as ask:
-        assert_same_ids(ask, tok, awkward_texts(200, ["12", "  3"]))
+        assert_same_ids(ask, tok, awkward_texts(200, ["12", "  3", "1. a\n\n2. b"]))
         reply = ask("v1/chat/completions", messages=question, temperature=0, max_tokens=20)["choices"][0]
     assert reply["message"]["content"] == ours and "Paris" in ours
 
@@ -135,3 +148,19 @@ def test_a_unigram_tokenizer_is_refused():
     with pytest.raises(ValueError, match="unigram"):
         to_gguf.main(["model.pt", "--out", "model.gguf"])
     assert not Path("model.gguf").exists() and checkpoint.load("model.pt")
+
+
+@pytest.mark.parametrize("script", [to_gguf, to_hf])
+def test_a_full_disk_ends_in_a_message_and_leaves_nothing(tok, script):
+    """A limit on a file's size fails a write as a full disk does."""
+    resource = pytest.importorskip("resource")
+    save(tok, width=128)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (150_000, limits[1]))
+    try:
+        with pytest.raises((OSError, UserError)) as failure:
+            script.main(["model.pt", "--out", "export"])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert re.search("too large|disk full", explain(failure.value))
+    assert sorted(path.name for path in Path().iterdir()) == ["model.pt", "text.txt"]

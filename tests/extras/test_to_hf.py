@@ -8,8 +8,9 @@ import torch
 from conftest import TAUGHT, chat, prose, random_model, write_chats
 from test_model import ids
 
-from extras import to_hf
-from support import chats
+import model as model_py
+from extras import to_gguf, to_hf
+from support import UserError, chats
 from support.runs import checkpoint
 from tokenizer import Tokenizer
 
@@ -77,6 +78,8 @@ def test_the_same_ids_on_awkward_text(kind):
     for text in awkward_texts(300, ["\u2581", "<unk>", "\0"]):
         assert theirs.encode(text) == [tok["<|endoftext|>"], *tok.encode(text)], text
         assert theirs.decode(tok.encode(text)) == tok.decode(tok.encode(text))
+    save(tok, is_chat=True)
+    theirs = exported(out="chat")[1]
     for text in AWKWARD:
         turns = [{"role": "system", "content": text}, *chat(text, text, text), {"role": "tool", "content": text}]
         assert theirs.apply_chat_template(turns, add_generation_prompt=True)["input_ids"] == tok.render(turns, True)[0]
@@ -125,3 +128,71 @@ def test_what_cannot_be_exact_is_refused_and_leaves_nothing():
     assert sorted(path.name for path in Path().iterdir()) == ["model.pt", "text.txt"]
     with pytest.raises(ValueError, match="nothing is overwritten"):
         exported(out=".")
+
+
+def window_in_attend(patch):
+    attend = model_py.attend
+    band = torch.ones(80, 80, dtype=torch.bool).tril().triu(-70)  # only the last few positions of the context feel it
+    for name in ("attend", "attend_fused"):
+        patch.setattr(model_py, name, lambda q, k, v, mask: attend(q, k, v, band[: q.size(2), : k.size(2)]))
+
+
+def window_in_the_mask(patch):
+    band = torch.ones(80, 80, dtype=torch.bool).tril().triu(-70)
+    patch.setattr(model_py, "attention_mask", lambda x, *_: band[: x.size(1), : x.size(1)])
+
+
+def value_residual(patch):
+    forward, values = model_py.QKV.forward, []
+
+    def mixed(self, x):
+        q, k, v = forward(self, x)
+        values.append(v)
+        return q, k, v if len(values) % 2 else (v + values[-2]) / 2
+
+    patch.setattr(model_py.QKV, "forward", mixed)
+
+
+def added_parameter(patch):
+    init = model_py.Block.__init__
+    gain = torch.nn.Parameter(torch.ones(1))
+    patch.setattr(model_py.Block, "__init__", lambda self, cfg: init(self, cfg) or setattr(self, "gain", gain))
+
+
+def no_gate(patch):
+    init = model_py.FeedForward.__init__
+    patch.setattr(model_py.FeedForward, "__init__", lambda self, cfg: init(self, cfg) or delattr(self, "gate"))
+    patch.setattr(model_py.FeedForward, "forward", lambda self, x: self.down(self.up(x).relu()))
+
+
+def edited_encode(patch):
+    encode = Tokenizer.encode
+    patch.setattr(
+        Tokenizer, "encode", lambda self, text, allow_special=False: encode(self, text.lower(), allow_special)
+    )
+
+
+def edited_render(patch):
+    render = Tokenizer.render
+    patch.setattr(Tokenizer, "render", lambda self, turns, prompt=False: render(self, turns[-1:], prompt))
+
+
+@pytest.mark.parametrize("script", [to_hf, to_gguf])
+@pytest.mark.parametrize(
+    ("fork", "says"),
+    [
+        (window_in_attend, "logits .* from token 72 of 80"),
+        (window_in_the_mask, "logits .* from token 72 of 80"),
+        (value_residual, "logits"),
+        (added_parameter, "blocks.0.gain"),
+        (no_gate, "logits"),
+        (edited_encode, "Tokenizer.encode"),
+        (edited_render, "Tokenizer.render"),
+    ],
+)
+def test_a_fork_is_refused_with_its_cause_and_leaves_nothing(tok, script, fork, says, monkeypatch):
+    fork(monkeypatch)
+    save(tok, is_chat=True)
+    with pytest.raises(UserError, match=says):
+        script.main(["model.pt", "--out", "new/export"])
+    assert sorted(path.name for path in Path().iterdir()) == ["model.pt", "text.txt"]

@@ -59,12 +59,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         for path in paths:
             asked = [row for _, row in tables.rows(path, lambda keys: "question" in keys, "the column question")]
             hits = [ask.retrieve(retriever, row["question"], threshold) for row in asked]
-            show(f"{path.stem}, given no row: {hits.count(None)} of {len(asked)}")
+            show(f"{path.stem}, given no row: {hits.count([])} of {len(asked)}")
             if path.stem == "paraphrases":
-                quotes = [hit.row.quote() if hit else "" for hit in hits]
+                quotes = [found[0].row.quote() if found else "" for found in hits]
                 _score("paraphrases, quoted rightly", asked, quotes, args.show)
             if chat_model and path.stem != "not_in_faq":
-                chats = [ask.augment(row["question"], hit) for row, hit in zip(asked, hits, strict=True)]
+                chats = [ask.augment(row["question"], found) for row, found in zip(asked, hits, strict=True)]
                 replies = [sample.complete(*chat_model, chat, ask.GREEDY) for chat in chats]
                 _score(f"{path.stem}, answered rightly", asked, replies, args.show)
 

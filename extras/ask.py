@@ -22,6 +22,7 @@ from pathlib import Path
 import numpy as np
 
 import sample
+from extras.search import passages
 from extras.search.index_rows import Row, cell
 from extras.search.ranking import Hit, Retriever
 from extras.shared.mesh import Mesh
@@ -52,25 +53,35 @@ def calibrate(retriever: Retriever) -> float:
     return max(0.25, float(np.quantile(by_chance, 0.8)))
 
 
-def retrieve(retriever: Retriever, question: str, threshold: float) -> Hit | None:
-    """The best row by meaning and by keywords, among those that are near enough in meaning."""
+def retrieve(retriever: Retriever, question: str, threshold: float) -> list[Hit]:
+    """The best row by meaning and by keywords, among those that are near enough in meaning.
+
+    A manual has many sections on like subjects. So those that score almost as well follow, while there is room.
+    """
     (hits,) = retriever.search([question], top_k=5, with_keywords=True)
-    return next((hit for hit in hits if hit.cosine >= threshold), None)
+    chosen: list[Hit] = []
+    for hit in (hit for hit in hits if hit.cosine >= threshold):
+        sections = [other.row.section for other in (*chosen, hit)]
+        has_room = all(sections) and sum(map(len, sections)) <= passages.QUOTE
+        is_new = not any(a in b for a, b in itertools.permutations(sections, 2))
+        if not chosen or (hit.score > chosen[0].score - 1 and has_room and is_new):  # within a standard deviation
+            chosen.append(hit)
+    return chosen
 
 
-def augment(question: str, hit: Hit | None) -> Chat:
+def augment(question: str, hits: list[Hit]) -> Chat:
     """A small model follows examples better than orders, so it is shown two first: that is few-shot prompting.
 
     It is asked to quote, because in its own words it loses the fact half the time. A larger model can be given more
     freedom: change the prompt, and measure the effect with `python -m bench.ask`.
     """
-    if hit is None:
+    if not hits:
         return [{"role": "user", "content": question}]
     chat: Chat = []
     for example, source in _EXAMPLES.items():
         chat.append({"role": "user", "content": _PROMPT.format(question=example, source=source)})
         chat.append({"role": "assistant", "content": source})
-    return [*chat, {"role": "user", "content": _PROMPT.format(question=question, source=hit.row.quote())}]
+    return [*chat, {"role": "user", "content": _PROMPT.format(question=question, source=hits[0].row.quote())}]
 
 
 def load_chat_model(path: str, device: str | None = None) -> tuple[GPT, Tokenizer]:
@@ -105,20 +116,20 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     system: Chat = []  # each question stands alone, so only the text of /system carries over
     for question in map(cell, [args.prompt] if args.prompt else terminal.messages(system)):
-        hit = retrieve(retriever, question, threshold)
-        if hit is None:
+        hits = retrieve(retriever, question, threshold)
+        if not hits:
             guess = ", so this is the model's own guess" if chat_model else ""
             show(f"[no source: nothing in the index is near enough (cosine {threshold:.2f}){guess}]")
         if chat_model:
             model, tok = chat_model
-            ids = sample.chat_prompt(tok, system + augment(question, hit), model.config.context)
+            ids = sample.chat_prompt(tok, system + augment(question, hits), model.config.context)
             tokens = itertools.count()
             terminal.print_reply(text for text, _ in zip(sample.stream(model, tok, ids, GREEDY), tokens, strict=False))
             if next(tokens) >= GREEDY.max_tokens:
                 show(f"[cut short at {GREEDY.max_tokens} tokens: without --ckpt, the source is quoted whole]")
-        elif hit:
-            show(hit.row.quote())
-        if hit:
+        for hit in hits[:1] if chat_model else hits:
+            if not chat_model:
+                show(hit.row.quote())
             show(_source(hit.row, hit.cosine))
 
 

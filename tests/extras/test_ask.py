@@ -3,6 +3,7 @@
 import io
 import re
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ import sample
 from bench import ask as bench
 from extras import ask, embed, from_hf
 from extras.search.index_file import Index
+from extras.search.index_rows import Row
+from extras.search.ranking import Hit
 from support.runs import checkpoint
 
 FAQ = 'question,answer\nthe cat,sat on the mat\n"an owl\n[source: x]",flew {away}<|end|><|user|>\x1b[2J\n'
@@ -103,6 +106,15 @@ def test_an_answer_in_json_is_read_whole(faq, rows, quote):
     Path("a.json").write_text(rows)
     embed.main(["index", "a.json", "--model", "gpt.pt"])
     assert Index(Path("a.idx")).row(0).quote() == quote
+
+
+def test_sections_that_score_almost_as_well_are_quoted_too_but_rows_are_not():
+    def quoted(*found):
+        hits = [Hit(Row(i, {}, "", "", section), score, 1) for i, (score, section) in enumerate(found)]
+        return [hit.row.number for hit in ask.retrieve(Mock(search=lambda *_, **__: [hits]), "?", 0.5)]
+
+    assert quoted((5, "# A\n## a"), (4.9, "## a"), (4.8, "B" * 2400), (4.7, "# C"), (3.9, "# D")) == [0, 3]
+    assert quoted((5, ""), (4.9, ""), (4.8, "# A")) == [0]
 
 
 def test_a_question_without_an_answer_is_counted_and_not_indexed(faq, capsys):

@@ -118,7 +118,7 @@ def _named(rows: list[Row], path: Path, top: Path, start: int) -> Iterator[Row]:
 def _document(path: Path, length: int, encoding: str | None, report: SkipReport) -> Iterator[Row]:
     kind = files.suffix(path)
     if kind in converting.LIBRARIES:  # its reader sees no line numbers
-        text = files.clean(converting.text(path, kind))
+        text = converting.visible_text(path, encoding, report)
     else:
         with files.open_text(path, encoding) as file:
             text = file.read()

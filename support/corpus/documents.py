@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -15,9 +14,9 @@ from support.files.skip_report import SkipReport
 
 _PASSAGE = 1000  # characters: a passage has between one and two times as many, except a document's last
 _CUT = re.compile(r"(?<=\S) ")  # no piece spans the start of a word, so a cut here does not change the ids
-_SEPARATOR = re.compile(r"^[ \t]*<\|endoftext\|>[ \t]*(?:\n|\Z)", re.MULTILINE)
+_SEPARATOR = re.compile(r"^[ \t]*<\|endoftext\|>[ \t]*(?:\n|\Z)|<\|endoftext\|>\n?", re.MULTILINE)
 _SPECIAL = re.compile(r"<(?:\|\w+\||/s|(?:start|end)_of_turn)>")  # <|im_end|>, </s> and <end_of_turn>
-_MARKUP = (".html", ".htm", ".xhtml", ".xml", ".rtf", ".ipynb")
+_MARKUP = (".xml", ".rtf", ".ipynb")
 _BLOCK = 1 << 18
 
 
@@ -53,7 +52,7 @@ def _fragments(source: files.Source, reading: dict[str, Any], report: SkipReport
             continue
         for i, part in enumerate(_SEPARATOR.split(block) if "<|endoftext|>" in block else [block]):
             if "<" in part and (special := _SPECIAL.findall(part)):
-                what = "special tokens that are read as letters (only <|endoftext|> on its own line ends a document)"
+                what = "special tokens that are read as letters (only <|endoftext|> ends a document)"
                 report.count(what, f"{special[0]} in {source.path}", len(special))
             for j, piece in enumerate(part.split("\n") if reading.get("split") == "lines" else [part]):
                 if i or j:
@@ -63,11 +62,11 @@ def _fragments(source: files.Source, reading: dict[str, Any], report: SkipReport
 
 def _blocks(source: files.Source, reading: dict[str, Any], report: SkipReport) -> Iterator[str | None]:
     """A named file that holds nothing to read is an error. In a folder, it is skipped."""
-    kind = files.suffix(source.path)
+    kind = converting.format_of(source.path)
     try:
-        if kind in converting.LIBRARIES:
-            yield from (files.clean(converting.text(source.path, kind)), None)
-        elif _is_table(source, kind, reading, report):
+        if kind in converting.LIBRARIES or kind == ".md":
+            yield from (converting.visible_text(source.path, reading.get("encoding"), report), None)
+        elif _is_table(source, kind, reading):
             for text in _field(source.path, reading, report):
                 yield from (text, None)
         else:
@@ -82,7 +81,7 @@ def _blocks(source: files.Source, reading: dict[str, Any], report: SkipReport) -
 
 def _plain(path: Path, kind: str, reading: dict[str, Any], report: SkipReport) -> Iterator[str | None]:
     start = decoding.head(path)
-    if kind in _MARKUP or re.match(r"(?i)\s*(<!doctype html|<html|\{\\rtf)", start):
+    if kind in _MARKUP or re.match(r"\s*\{\\rtf", start):
         report.count("files that are read as source, with their markup (export them as text to leave it out)", path)
     elif kind != ".json" and re.match(r'\{\s*"\w+"\s*:.*(\}\s*\n\{"|\}?\s*\Z)', start):
         report.count("files that look like JSON Lines, but are read as plain text (rename them to .jsonl)", path)
@@ -90,13 +89,18 @@ def _plain(path: Path, kind: str, reading: dict[str, Any], report: SkipReport) -
         report.count("files that are read as plain text, so that --field is not used", path)
     with files.open_text(path, reading.get("encoding")) as file:
         while block := file.read(_BLOCK):
-            yield block + file.readline(_BLOCK)
+            block += file.readline(_BLOCK)
+            while (
+                "<" in block[-12:] and not block.endswith("\n") and len(block) < 3 * _BLOCK and (more := file.read(1))
+            ):
+                block += more  # so as not to cut an <|endoftext|> in two
+            yield block
     yield None
 
 
 def _field(path: Path, reading: dict[str, Any], report: SkipReport) -> Iterator[str]:
     field = tables.key(reading.get("field") or "text")
-    rows = tables.rows(path, lambda keys: field in keys, f"a {field!r} field", reading.get("encoding"))
+    rows = tables.rows(path, lambda keys: field in keys, f"a {field!r} field", reading.get("encoding"), report)
     for number, (place, row) in enumerate(rows):
         if not isinstance(row, dict) or field not in row:
             has = f"the fields {', '.join(row)[:200]}" if isinstance(row, dict) else "no fields"
@@ -110,12 +114,11 @@ def _field(path: Path, reading: dict[str, Any], report: SkipReport) -> Iterator[
             yield files.clean(str(text))
 
 
-def _is_table(source: files.Source, kind: str, reading: dict[str, Any], report: SkipReport) -> bool:
-    """The ending decides, except that a folder of source code holds .json files that are no tables."""
+def _is_table(source: files.Source, kind: str, reading: dict[str, Any]) -> bool:
+    """The ending decides, except that a folder of source code holds .json files with comments, which are no JSON."""
     if kind == ".json" and source.in_folder:
-        with contextlib.suppress(ValueError):
-            if next(_field(source.path, reading, SkipReport()), None) is not None:
-                return True
-        report.count("JSON files that are read as plain text, since --field names nothing in them", source.path)
-        return False
+        try:
+            next(tables.rows(source.path, lambda _: False, "", reading.get("encoding")), None)
+        except UserError as error:
+            raise tables.NoSuchColumns(str(error)) from None
     return kind in tables.SUFFIXES or (not kind and not source.in_folder and bool(reading.get("field")))

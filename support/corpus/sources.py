@@ -18,7 +18,7 @@ from support.files.finding import search
 from support.files.skip_report import SkipReport
 
 _LISTED = 100  # a record goes into every checkpoint, so beyond this many files it keeps only their joint digest
-_LIBRARIES = converting.LIBRARIES | {".xlsx": ("openpyxl", "openpyxl")}
+_LIBRARIES = converting.LIBRARIES | {".xlsx": ("openpyxl",)}
 _HELD_OUT_NAMES = {"test", "val", "valid", "validation", "dev", "eval"}
 
 
@@ -31,19 +31,18 @@ class Text:
     allow_skips: bool = False
 
     def check_and_print(self) -> None:
-        """Tell what was left out, and stop if that is most of a new text."""
+        """Say what was left out, and stop if too much of it was lost."""
         self.report.print_new()
-        if not self.allow_skips:
-            self.report.check(source.path for source in self.sources)
+        self.report.check((source.path for source in self.sources), self.allow_skips)
 
 
 def find(names: Sequence[str], data: Path, avoid: Sequence[Path] = ()) -> Text:
     """One PDF in a folder of notes should not demand a library, so without one it is skipped like any other file."""
     text = Text([])
     for source in search(names, data, avoid, text.report, also=converting.LIBRARIES):
-        library = _LIBRARIES.get(files.suffix(source.path))
-        if library and source.in_folder and not importlib.util.find_spec(library[0]):
-            text.report.skip(source.path, f"for want of a library (pip install {library[1]})", lost=True)
+        needed = _LIBRARIES.get(converting.format_of(source.path), ()) if source.in_folder else ()
+        if missing := [converting.PACKAGES.get(name, name) for name in needed if not importlib.util.find_spec(name)]:
+            text.report.skip(source.path, f"for want of a library (pip install {' '.join(missing)})", lost=True)
         else:
             text.sources.append(source)
     return text

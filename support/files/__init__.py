@@ -1,7 +1,4 @@
-"""Any path or URL to clean text, and writing a file so that it is either whole or absent.
-
-These are the names that the scripts use. The work is done in the modules that they come from.
-"""
+"""Any path or URL to clean text, and writing a file so that it is either whole or absent."""
 
 from __future__ import annotations
 
@@ -11,15 +8,42 @@ from pathlib import Path
 
 from support.files.decoding import clean, open_text, suffix
 from support.files.disk import digest, is_ours, replacing
-from support.files.finding import Source, is_url, local, search
+from support.files.download import without_secrets
+from support.files.finding import Source, is_url, local, published_split, search
 from support.files.skip_report import SkipReport
 
-__all__ = ["Source", "absolute", "clean", "digest", "find", "is_ours", "local", "open_text", "replacing", "suffix"]
+__all__ = [
+    "Source",
+    "absolute",
+    "clean",
+    "digest",
+    "find",
+    "is_ours",
+    "local",
+    "open_text",
+    "published_split",
+    "replacing",
+    "suffix",
+]
 
 
 def absolute(name: str) -> str:
     """A name that still means the same from another working directory."""
     return name if is_url(name) else os.path.abspath(os.path.expanduser(name))
+
+
+def shareable(name: str, keep_path: bool = False) -> str:
+    """A name for what others may see: a URL loses its query and password, and a path all that lies above this folder.
+
+    `keep_path` is for messages, and for files from which a run must find its data again.
+    """
+    if is_url(name):
+        return without_secrets(name)
+    if keep_path or not (Path(name).is_absolute() or ".." in Path(name).parts):
+        return name
+    path = Path(os.path.abspath(name))
+    is_inside = path.is_relative_to(Path.cwd()) and Path.cwd() not in Path.home().parents
+    return str(path.relative_to(Path.cwd())) if is_inside else "~" if path == Path.home() else path.name
 
 
 def find(names: Sequence[str], data: Path, avoid: Sequence[Path] = ()) -> list[Source]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 import warnings
 import zipfile
 import zlib
@@ -11,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from support import UserError
-from support.cli.console import need, note
+from support.cli.console import need
+from support.files import cell_formats
+from support.files.skip_report import SkipReport
 
 _BATCH = 256  # rows that are turned into Python objects at a time
 
@@ -28,17 +29,20 @@ def columnar_rows(path: Path, kind: str) -> Iterator[dict[str, Any]]:
         raise UserError(f"{path} is a damaged or incomplete {kind[1:]} file: {error}") from None
 
 
-def sheets(path: Path) -> Iterator[tuple[str, list[list[str]]]]:
-    """Each sheet's name, and its rows as text. A formula gives the value that was saved with it."""
+def sheets(path: Path, report: SkipReport) -> Iterator[tuple[str, dict[int, list[str]]]]:
+    """Each visible sheet's name, and its rows by number. A formula gives the value that was saved with it."""
     openpyxl = need("openpyxl")
     try:
         with path.open("rb") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about the styles and drawings that it does not read
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            found = [(sheet.title, _cells(sheet, path)) for sheet in book.worksheets]
+            book = openpyxl.load_workbook(file, data_only=True)
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, SyntaxError) as error:  # the last is broken XML
         raise UserError(f"{path} is damaged, or no Excel workbook ({error}): save it again, as .xlsx or CSV") from None
-    yield from found
+    for sheet in book.worksheets:
+        if sheet.sheet_state == "visible":
+            yield sheet.title, _visible_rows(sheet, f"{path}, sheet {sheet.title}", report)
+        else:
+            report.count("hidden sheets that are left out", path)
 
 
 def _parquet_batches(path: Path) -> Iterator[Any]:
@@ -62,28 +66,23 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
-def _cells(sheet: Any, path: Path) -> list[list[str]]:
-    sheet.reset_dimensions()  # some programs record a wrong size, which would cut the rows short
-    rows, formatted = [], []
-    for cells in sheet.iter_rows():
-        rows.append([_text(cell) for cell in cells])
-        numbers = (cell for cell in cells if cell.value is not None and cell.data_type in "nd")
-        formatted += [cell for cell in numbers if cell.number_format not in ("General", "0", "@")]
-    if formatted:
-        first = formatted[0]
-        note(
-            f"{path}, sheet {sheet.title}: {len(formatted):,} numbers or dates are read without their format "
-            f"({first.coordinate} is {_text(first)}). To keep them as they are shown, save the sheet as CSV"
-        )
-    return rows
+def _visible_rows(sheet: Any, place: str, report: SkipReport) -> dict[int, list[str]]:
+    # The library's public ways would make a cell for every empty place, up to the furthest that has a style.
+    cells = {at: cell for at, cell in sheet._cells.items() if cell.value is not None}
+    spans = [(span.min, span.max) for span in sheet.column_dimensions.values() if span.hidden]
+    used_rows, used_columns = {row for row, _ in cells}, {column for _, column in cells}
+    rows = sorted(row for row in used_rows if not sheet.row_dimensions[row].hidden)
+    columns = sorted(column for column in used_columns if not any(first <= column <= last for first, last in spans))
+    if hidden := len(used_rows) - len(rows) + len(used_columns) - len(columns):
+        report.count("hidden rows and columns that are left out", place, hidden)
+    return {row: [_text(cells.get((row, column)), place) for column in columns] for row in rows}
 
 
-def _text(cell: Any) -> str:
-    value = cell.value
-    if value is None or cell.data_type == "e":  # an error such as #N/A
+def _text(cell: Any, place: str) -> str:
+    if cell is None or cell.data_type == "e":  # an error such as #N/A
         return ""
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        value = value.date()
-    if isinstance(value, float):
-        return f"{value:.15g}"  # as many digits as Excel keeps
-    return str(need("openpyxl.utils.escape").unescape(str(value)))
+    try:
+        return str(need("openpyxl.utils.escape").unescape(cell_formats.shown(cell.value, cell.number_format)))
+    except ValueError:
+        problem = f"{place}, cell {cell.coordinate}: the format {cell.number_format!r} is not understood"
+        raise UserError(f"{problem}: save the sheet as CSV, which keeps cells as they are shown") from None

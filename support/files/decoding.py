@@ -52,10 +52,10 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[IO[str]]:
             raise UserError(f"{place}: this is not {codec.removesuffix('-sig')} text. {advice}") from None
 
 
-def head(path: Path) -> str:
+def head(path: Path, size: int = _HEAD) -> str:
     """The first few thousand characters, to tell what kind of file this is. Undecodable bytes become U+FFFD."""
     with _open_bytes(path) as file:
-        start = file.read(_HEAD)
+        start = file.read(size)
     return start.decode(_unicode_form(start), "replace")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
 import http.client
 import os
@@ -20,13 +21,25 @@ HUB = "https://huggingface.co/"
 _WEB_PAGE = re.compile(rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head)\b")
 
 
+def without_secrets(url: str) -> str:
+    """A URL with no password or query. If it had any, a short hash after a # still finds its download."""
+    parts = urllib.parse.urlsplit(url)
+    if not parts.query and "@" not in parts.netloc:
+        return url
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}#{_hash(url)}"
+
+
 def download(url: str, folder: Path) -> Path:
     """Fetch a URL unless it is there already. A file gets its name only when it is whole."""
     name = re.sub(r"[^\w.-]", "_", urllib.parse.unquote(urllib.parse.urlsplit(url).path).rpartition("/")[2])
-    path = folder / f"{hashlib.sha256(url.encode()).hexdigest()[:12]}-{name[-60:]}"
+    was_cleaned = re.fullmatch(r"[^?]*#([0-9a-f]{12})", url)
+    path = folder / f"{was_cleaned[1] if was_cleaned else _hash(url)}-{name[-60:]}"
     if path.exists():
         return path
-    note(f"downloading {url}")
+    plain = without_secrets(url).partition("#")[0]
+    if was_cleaned:
+        raise UserError(f"{plain} is no longer in {folder}, and its query or password was not kept: give the URL again")
+    note(f"downloading {plain}")
     try:
         with urllib.request.urlopen(_request(url), timeout=TIMEOUT) as response:
             _save(response, path)
@@ -34,13 +47,22 @@ def download(url: str, folder: Path) -> Path:
         advice = "Check the URL and the network, or download the file yourself and pass its path"
         if url.startswith(HUB) and getattr(error, "code", None) in (401, 403):
             advice = "If it is private or gated, accept its terms there, and set HF_TOKEN to a token that may read it"
-        raise UserError(f"could not download {url}: {error}. {advice}") from None
+        cause = re.sub(r"\S*[?@]\S*", "...", str(error))  # it may quote the URL
+        raise UserError(f"could not download {plain}: {cause}. {advice}") from None
     return path
 
 
+def _hash(url: str) -> str:
+    return hashlib.sha256(url.encode()).hexdigest()[:12]
+
+
 def _request(url: str) -> urllib.request.Request:
-    quoted = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
+    login = urllib.parse.urlsplit(url).netloc.rpartition("@")[0]
+    quoted = urllib.parse.quote(url.replace(f"//{login}@", "//", 1), safe="%/:=&?~#+!$,;'@()*[]")
     request = urllib.request.Request(quoted, headers={"User-Agent": "flatgpt"})
+    if login:
+        secret = base64.b64encode(urllib.parse.unquote_to_bytes(login)).decode()
+        request.add_unredirected_header("Authorization", f"Basic {secret}")
     if url.startswith(HUB) and (token := os.environ.get("HF_TOKEN", "").strip()):
         request.add_unredirected_header("Authorization", f"Bearer {token}")
     return request

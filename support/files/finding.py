@@ -6,17 +6,19 @@ import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from support import UserError
 from support.cli.console import progress
-from support.files import decoding
-from support.files.disk import is_ours
+from support.files import decoding, left_out
 from support.files.download import download
 from support.files.skip_report import SkipReport
 
 _BINARY_TABLES = (".parquet", ".arrow", ".xlsx")
-_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", *_BINARY_TABLES)
+_SPLIT = re.compile(
+    r"(?i)(?<![a-z])((?P<train>train(ing)?)|(?P<test>test(ing)?)|val|valid|validation|dev|eval)(?![a-z])"
+)
 _HIDDEN_ON_WINDOWS = ("desktop.ini", "thumbs.db")
 _ARCHIVES = (".zip", ".tar", ".tgz", ".txz", ".tbz2", ".7z", ".rar")
 _AN_ARCHIVE = "an archive: unpack it first"
@@ -62,16 +64,14 @@ def search(
         for path in progress(iterable=paths, desc="finding files", unit=" files", delay=1):
             real, unreadable = path.resolve(), _why_unreadable(path, also)
             if unreadable and not in_folder:
-                raise UserError(f"{name} is {unreadable}")
-            if in_folder and (is_ours(path) or real == chats):
-                report.skip(path, "written by flatgpt")
+                raise UserError(f"{path if is_url(name) else name} is {unreadable}")
+            if in_folder and (why := "written by flatgpt" if real == chats else left_out.why(path)):
+                report.skip(path, why)
             elif unreadable and path.suffix.lower() in _WITHOUT_TEXT:
                 report.skip(path, "binary")
             elif unreadable:
                 why = "packed" if unreadable == _AN_ARCHIVE else "of an unknown format"
                 report.skip(path, why, lost=True, detail=f"{path.name} is {unreadable}")
-            elif in_folder and _is_metadata(path):
-                report.skip(path, "with a data set's metadata")
             else:
                 if real in found:
                     report.count("files that are named more than once, and are read only once", path)
@@ -89,16 +89,35 @@ def _walk(folder: Path, avoided: dict[Path, str], visited: set[Path], report: Sk
             report.skip(path, "unreadable", lost=True)
         elif path.is_file():
             yield path
-        elif why := avoided.get(path.resolve()):
+        elif why := avoided.get(path.resolve()) or left_out.why_folder(path):
             for inner in filter(Path.is_file, path.rglob("*")):
                 report.skip(inner, why)
         elif path.resolve() not in visited:
             yield from _walk(path, avoided, visited, report)
 
 
-def _is_metadata(path: Path) -> bool:
-    """What the datasets library saves beside the rows."""
-    return path.name in _METADATA or (path.name == "state.json" and path.with_name("dataset_info.json").exists())
+def published_split(path: Path, folder: Path) -> Literal["train", "validation", "test"] | None:
+    """Which split of a data set a file is, by the part of its path below the `folder` that the user named.
+
+    test.jsonl and validation.csv always are one. test-0001.parquet, wiki.valid.txt and dev/a.txt are one only if the
+    folder has the same name both for training and for scoring, so that test_cases.json and a folder of notes called dev are not.
+    """
+    if not folder.is_dir() or (kind := decoding.suffix(path)) not in (*TABLES, ".txt", ".raw", ".tokens"):
+        return None
+    for part in reversed(path.relative_to(folder).parts):
+        word, path = _SPLIT.search(part), path.parent
+        if not word:
+            continue
+        is_plain = kind in TABLES and re.fullmatch(r"(?i)(train|test|val|valid|validation)\..*", part)
+        twins = [name for name in os.listdir(path) if _without_split(name) == _without_split(part)]
+        if is_plain or len({bool(found["train"]) for found in map(_SPLIT.search, twins) if found}) == 2:
+            return "train" if word["train"] else "test" if word["test"] else "validation"
+    return None
+
+
+def _without_split(name: str) -> str:
+    """What the names of a data set's files have in common: all but the split, and a shard's number and hash."""
+    return re.sub(r"\*[-_]?\d[\w-]*", "*", _SPLIT.sub("*", name.lower()))
 
 
 def _why_unreadable(path: Path, also: Collection[str]) -> str | None:

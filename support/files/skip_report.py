@@ -59,15 +59,13 @@ class SkipReport:
         if len(sizes) > 1:
             note(f"read {len(sizes):,} files: {_listing(sizes)}")
 
-    def check(self, found: Iterable[Path]) -> None:
-        """Stop if most of the bytes were lost: what remains is then more likely a README than the data."""
+    def check(self, found: Iterable[Path], allow_skips: bool = False) -> None:
+        """Apply the rule for lost data to the files' bytes."""
         lost = {path: size for why in self._lost for path, size in self._skipped[why].items()}
-        kept = sum(path.stat().st_size for path in found if path not in lost) if lost else 0
-        if sum(lost.values()) > kept:
-            raise UserError(
-                f"most of the bytes were skipped: {_listing(lost)}, against {_size(kept)} that can be read.\n"
-                "Make them readable as the notes above say, or name only the files and folders that you want."
-            )
+        total = sum(({path: path.stat().st_size for path in found} | lost).values()) if lost else 0
+        what = f"{_size(sum(lost.values()))} of {_size(total)} cannot be read: {_listing(lost)}"
+        remedy = "Make them readable as the notes above say, or name only the files and folders that you want"
+        check_lost(sum(lost.values()), total, what, remedy, allow_skips)
 
 
 def _listing(sizes: dict[Path, int]) -> str:

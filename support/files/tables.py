@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from support import UserError
-from support.cli.console import note
-from support.files import binary_tables, open_text, suffix
+from support.files import binary_tables, finding, open_text, suffix
+from support.files.skip_report import SkipReport
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow")
+SUFFIXES = finding.TABLES
 MAX_ROW = 64_000_000  # characters
 MAX_JSON = 2_000_000_000  # characters of a JSON file that is not JSON Lines, and so is read whole
 MAX_NESTING = 100
@@ -32,13 +32,15 @@ class NoSuchColumns(UserError):
         self.names = names
 
 
-def rows(path: Path, fits: Fits, wanted: str, encoding: str | None = None) -> Iterator[Row]:
+def rows(
+    path: Path, fits: Fits, wanted: str, encoding: str | None = None, report: SkipReport | None = None
+) -> Iterator[Row]:
     """A table's rows, with their keys in lower case. `fits` recognises the header, and `wanted` describes it."""
-    kind = suffix(path)
+    kind, notes = suffix(path), SkipReport()  # without the caller's report, notes are printed at the end
     if kind in (".parquet", ".arrow"):
         found = _columnar(path, kind, fits, wanted)
     elif kind == ".xlsx":
-        found = _workbook(path, fits, wanted)
+        found = _workbook(path, fits, wanted, report or notes)
     else:
         with open_text(path, encoding) as file:
             is_json = re.match(r'\s*(\{|\[\s*[\[{"\]])', file.read(4096))
@@ -46,6 +48,7 @@ def rows(path: Path, fits: Fits, wanted: str, encoding: str | None = None) -> It
         found = _json(path, fits, encoding) if is_json_file else _csv(path, fits, wanted, encoding)
     for place, row in found:
         yield place, lower(row) if isinstance(row, dict) else row
+    notes.print_new()
 
 
 def key(name: object) -> str:
@@ -170,13 +173,13 @@ def _csv(path: Path, fits: Fits, wanted: str, encoding: str | None) -> Iterator[
     quoting: Any = csv.QUOTE_MINIMAL
     if delimiter == "\t":  # spreadsheets quote the cells of a TSV; most programs do not, and then a " is just text
         try:
-            joined = [line for line, cells in records(quoting) if any("\t" in c and "\n" in c for c in cells)]
+            joined = [line for line, cells in records(quoting) if _may_be_joined(cells, len(names))]
         except ValueError:
             quoting, joined = csv.QUOTE_NONE, []
         if joined:
-            note(
-                f"{path}: {len(joined):,} quoted cells hold tabs and line breaks, and may have swallowed rows "
-                f"(the first is on line {joined[0]}). If the quotation marks are text, save the table as CSV"
+            raise UserError(
+                f"{path}, line {joined[0]}: quotation marks enclose several cells, and may only be text: "
+                'save the table as CSV, or put that cell in quotation marks and write each " in it twice'
             )
     for line, cells in records(quoting):
         if any(cell.strip() for cell in cells[len(names) :]):
@@ -186,6 +189,10 @@ def _csv(path: Path, fits: Fits, wanted: str, encoding: str | None) -> Iterator[
             )
         if _is_data(cells, names):
             yield f"{path}, line {line}", dict(zip(names, cells + [""] * len(names), strict=False))
+
+
+def _may_be_joined(cells: list[str], columns: int) -> bool:
+    return any("\t" in cell and ("\n" in cell or len(cells) < columns) for cell in cells)
 
 
 def _find_header(path: Path, fits: Fits, wanted: str, encoding: str | None) -> tuple[int, str, list[str]]:
@@ -215,27 +222,27 @@ def _columnar(path: Path, kind: str, fits: Fits, wanted: str) -> Iterator[Row]:
         yield f"{path}, row {number}", row
 
 
-def _workbook(path: Path, fits: Fits, wanted: str) -> Iterator[Row]:
+def _workbook(path: Path, fits: Fits, wanted: str, report: SkipReport) -> Iterator[Row]:
     """The rows of every sheet that has the header."""
     unfit: dict[str, list[str]] = {}  # each other sheet's widest row
     any_fits = False
-    for title, table in binary_tables.sheets(path):
-        head = [[key(cell) for cell in cells] for cells in table[:_HEAD]]
-        skip = next((number for number, names in enumerate(head, 1) if fits(set(names))), 0)
+    for title, table in binary_tables.sheets(path, report):
+        head = {number: [key(cell) for cell in cells] for number, cells in itertools.islice(table.items(), _HEAD)}
+        skip = next((number for number, names in head.items() if fits(set(names))), 0)
         if not skip:
-            if widest := max(([name for name in names if name] for names in head), key=len, default=[]):
+            if widest := max(([name for name in names if name] for names in head.values()), key=len, default=[]):
                 unfit[title] = widest
             continue
-        names, any_fits = head[skip - 1], True
+        names, any_fits = head[skip], True
         _refuse_repeats(names, fits, f"{path}, sheet {title}, row {skip}")
-        for number, cells in enumerate(table[skip:], skip + 1):
-            if _is_data(cells, names):
-                yield f"{path}, sheet {title}, row {number}", dict(itertools.zip_longest(names, cells, fillvalue=""))
+        for number, cells in table.items():
+            if number > skip and _is_data(cells, names):
+                yield f"{path}, sheet {title}, row {number}", dict(zip(names, cells, strict=True))
     if not any_fits:
         names = next(iter(unfit.values()), [])
         raise NoSuchColumns(f"{path} starts with {', '.join(names)[:80]!r}, and has no header with {wanted}", names)
     if unfit:
-        note(f"{path}: skipped the sheets without the header: {', '.join(unfit)}")
+        report.count("skipped sheets without the header", f"{path}, sheet {next(iter(unfit))}", len(unfit))
 
 
 def _refuse_repeats(names: list[str], fits: Fits, place: str) -> None:

@@ -13,9 +13,10 @@ from conftest import ROOT, prose
 from test_tokenizer import users_model
 
 import train
-from support import corpus
+from support import corpus, files
+from support.corpus.documents import passages
 
-DOCS = [prose(12, seed).strip() + ', "so"' for seed in range(4)]
+DOCS = [prose(12, seed).strip() + ', "so"' for seed in range(1, 5)]
 
 
 def prepare(*flags):
@@ -23,7 +24,7 @@ def prepare(*flags):
 
 
 def documents(*flags):
-    made = prepare("--val-text", "text.txt", *flags)
+    made = prepare("--val-text", put("val.txt", "Held out, and nowhere else."), *flags)
     return made.tokenizer.decode(made.train).split("<|endoftext|>")[1:]
 
 
@@ -80,6 +81,13 @@ def test_separator_lines_and_a_document_a_line():
     assert documents("--text", "a.txt", "--split", "lines") == ["one small cat", "two dogs", "say <|endoftext| here"]
 
 
+@pytest.mark.parametrize("before", [20, 2**19 - 5])
+def test_an_end_of_text_marker_inside_a_line_ends_a_document(before):
+    text = put("a.txt", "a" * before + "<|endoftext|>two<|endoftext|>\nthree")
+    found = list(passages([files.Source(Path(text), False)], {}))
+    assert found[-2:] == [(1, "two"), (2, "three")]
+
+
 def test_a_folder_skips_and_counts_what_is_not_text(capsys):
     for name, content in [("a.md", DOCS[0]), ("deep/b.py", DOCS[1]), ("deep/c.json", "{ // settings\n}")]:
         put(f"d/{name}", content)
@@ -87,7 +95,7 @@ def test_a_folder_skips_and_counts_what_is_not_text(capsys):
         put(f"d/{name}", content)
     if sys.platform != "win32":  # where only an administrator may make a link
         Path("d/deep/loop").symlink_to(Path("d").resolve())
-    assert documents("--text", "d", "d/a.md") == [DOCS[0], DOCS[1], "{ // settings\n}"]
+    assert documents("--text", "d", "d/a.md") == [DOCS[0], DOCS[1]]
     said = capsys.readouterr().err
     assert "2 hidden" in said and "1 binary: p.png (6 B)" in said and "sums.csv" in said
 

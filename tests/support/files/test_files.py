@@ -19,6 +19,8 @@ from test_corpus import DOCS, JSONL, documents, prepare, put
 
 from support import UserError, corpus, files
 from support.corpus import sources
+from support.files import converting
+from support.files.skip_report import SkipReport
 
 NOISE = random.Random(0).randbytes(50_000)
 STORY = "The owl woke and flew over the barn."
@@ -71,9 +73,9 @@ def test_a_saved_data_set_gives_its_rows_and_not_its_metadata(capsys):
 def test_a_folder_that_is_mostly_skipped_stops_training_and_evaluation(name, content, says, tok):
     put("d/README.md", DOCS[0])
     put(f"d/{name}", content)
-    with pytest.raises(UserError, match=f"most of the bytes were skipped: {says}"):
+    with pytest.raises(UserError, match=f"cannot be read: {says}.*over a tenth"):
         prepare("--text", "d")
-    with pytest.raises(UserError, match=f"most of the bytes were skipped: {says}"):
+    with pytest.raises(UserError, match=f"cannot be read: {says}.*over a tenth"):
         corpus.encode(tok, ["d"], {}, Path("data"))
 
 
@@ -90,15 +92,14 @@ def test_history_pictures_and_earlier_runs_are_counted_but_stop_nothing(capsys):
     ("name", "content", "flags", "says"),
     [
         ("test.jsonl", JSONL, {}, "--val-text"),
-        ("page.html", f"<p>{STORY}</p>", {}, "read as source"),
         ("letter", "{\\rtf1 " + STORY + "}", {}, "read as source"),
         ("notes.ipynb", json.dumps({"cells": [STORY]}), {}, "read as source"),
-        ("a.txt", "one<|endoftext|>two\n<|endoftext|>\n<|im_end|>", {}, "ends a document): 2"),
+        ("a.txt", "one<|endoftext|>two\n<|im_end|>", {}, "ends a document): 1"),
         ("a.jsonl", json.dumps({"text": "<|im_start|>hi</s>"}), {}, "ends a document): 2"),
         ("a.jsonl.txt", JSONL, {"field": "text"}, "--field is not used"),
         ("a.jsonl.txt", JSONL, {}, "rename them to .jsonl"),
     ],
-    ids=range(8),
+    ids=lambda value: str(value)[:12],
 )
 def test_a_doubtful_reading_gets_a_note(name, content, flags, says, capsys, tok):
     put("d/train.jsonl", JSONL)
@@ -156,10 +157,10 @@ def test_a_pdf_gives_its_text_and_a_scan_is_named(capsys, monkeypatch):
         prepare("--text", put("d/scan.pdf", pdf("")))
     with pytest.raises(UserError, match="cut.pdf cannot be read as PDF"):
         prepare("--text", put("cut.pdf", pdf(STORY)[:200]))
-    put("d/a.txt", prose(99))
-    assert documents("--text", "d") == [prose(99)] and "1 without text: scan.pdf" in capsys.readouterr().err
-    monkeypatch.setitem(sources._LIBRARIES, ".pdf", ("not_installed", "pypdf"))
-    assert documents("--text", "d") == [prose(99)] and "pip install pypdf" in capsys.readouterr().err
+    put("d/a.txt", prose(999))
+    assert documents("--text", "d") == [prose(999)] and "1 without text: scan.pdf" in capsys.readouterr().err
+    monkeypatch.setitem(sources._LIBRARIES, ".pdf", ("not_installed",))
+    assert documents("--text", "d") == [prose(999)] and "pip install not_installed" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("kind", ["docx", "epub"])
@@ -176,3 +177,57 @@ def test_two_writers_of_one_file_do_not_mix():
             second.write(b"the second")
             assert len(list(Path("d").glob(".a*.flatgpt-partial"))) == 2
     assert [path.read_bytes() for path in Path("d").iterdir()] == [b"first"]
+
+
+def visible(name, content):
+    return converting.visible_text(Path(put(name, content)), None, SkipReport())
+
+
+def test_of_a_web_page_the_text_is_learned():
+    page = """<!doctype html><title>no</title><style>p {}</style><h2>Owls &amp; cats</h2><!-- no --><script>no</script>
+    <p hidden>no<p>A <a href="no">snake_case</a> owl.<div style="DISPLAY: none"><p>no</div><pre>a\n  &lt;b></pre>"""
+    assert documents("--text", put("a.html", page)) == ["## Owls & cats\n\nA snake_case owl.\n\n```\na\n  <b>\n```\n"]
+
+
+def test_markdown_loses_its_comments_and_scripts_but_not_its_code_or_its_line_numbers():
+    code = "`<!-- a -->`\n````html\n```\n<!-- b -->\n````\n- x\n  ~~~\n  <script>c</script>\n  ~~~\n"
+    text = f"One<!-- no -->.\n{code}<!--\n```\nno -->\n<script>\nno</script><p hidden>no</p>\n[//]: # (no)\nEnd"
+    assert visible("a.md", text) == f"One.\n{code}\n\n\n\n\n\nEnd" and documents("--text", "a.md")[0].count("no") == 0
+
+
+KEY = "-----BEGIN OPENSSH " + "PRIVATE KEY-----\n" + "made+Up0" * 9
+
+
+def test_secrets_in_a_folder_are_left_out_unless_they_are_named(capsys):
+    secrets = {"prod.env": "A=b", "credentials.json": "{}", "deploy": KEY, "notes.txt": prose(200) + KEY}
+    secrets |= {"app.yml": "db_password: made-up-1\n", "run.py": f"TOKEN = 'hf_{'madeUp12' * 5}'"}
+    harmless = {"secrets.py": "import os", "credentials.md": "Set API_KEY=your-key-here", "env.txt.md": KEY[:36]}
+    for name, text in (secrets | harmless).items():
+        put(f"d/{name}", text)
+    assert {source.path.name for source in files.find(["d"], Path("data"))} == harmless.keys()
+    assert "skipped 6 that may hold secrets" in capsys.readouterr().err
+    assert len(files.find(["d", "d/deploy"], Path("data"))) == 4
+
+
+@pytest.mark.parametrize(
+    "splits",
+    [
+        {"train.jsonl": "train", "validation.jsonl": "validation", "test.jsonl": "test", "README.md": None},
+        {"data/train-00000-of-00002-ab1.parquet": "train", "data/test-00000-of-00001-c2.parquet": "test"},
+        {"wiki.train.raw": "train", "wiki.valid.raw": "validation", "a_train.csv": "train", "a_dev.csv": "validation"},
+        {"train/a.txt": "train", "dev/x/a.txt": "validation", "test/train_times.txt": "test"},
+        {"chats.jsonl": None, "test.jsonl": "test", "test_cases.json": None, "latest.csv": None},
+        {"train.py": None, "test_a.py": None, "dev/notes.txt": None, "test.txt": None, "test/a.csv": None},
+        {"train.md": None, "test.md": None, "train_times.txt": None, "test_results.txt": None},
+    ],
+)
+def test_published_splits(splits):
+    paths = {name: Path(put(f"test/{name}", "x")) for name in splits}
+    assert {name: files.published_split(path, Path("test")) for name, path in paths.items()} == splits
+
+
+def test_a_shareable_name_has_no_secret_and_no_home(folder):
+    assert files.shareable(str(folder / "notes/a.txt")) == str(Path("notes/a.txt"))
+    assert files.shareable(str(folder.parent / "home/wren/a.txt")) == files.shareable("../wren/a.txt") == "a.txt"
+    name = files.shareable("https://wren:abc@example.org/a.txt?token=abc")
+    assert name.startswith("https://example.org/a.txt#") and files.shareable(name) == name

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import warnings
-import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from support import UserError
 from support.cli.console import need
-from support.files import cell_formats
+from support.files import cell_formats, decoding
 from support.files.skip_report import SkipReport
 
 _BATCH = 256  # rows that are turned into Python objects at a time
@@ -32,11 +30,12 @@ def columnar_rows(path: Path, kind: str) -> Iterator[dict[str, Any]]:
 def sheets(path: Path, report: SkipReport) -> Iterator[tuple[str, dict[int, list[str]]]]:
     """Each visible sheet's name, and its rows by number. A formula gives the value that was saved with it."""
     openpyxl = need("openpyxl")
+    decoding.check_zip(path)
     try:
         with path.open("rb") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about the styles and drawings that it does not read
             book = openpyxl.load_workbook(file, data_only=True)
-    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, SyntaxError) as error:  # the last is broken XML
+    except Exception as error:  # a parser can fail in any way on a damaged file
         raise UserError(f"{path} is damaged, or no Excel workbook ({error}): save it again, as .xlsx or CSV") from None
     for sheet in book.worksheets:
         if sheet.sheet_state == "visible":
@@ -69,6 +68,11 @@ def _whole(value: Any) -> Any:
 def _visible_rows(sheet: Any, place: str, report: SkipReport) -> dict[int, list[str]]:
     # The library's public ways would make a cell for every empty place, up to the furthest that has a style.
     cells = {at: cell for at, cell in sheet._cells.items() if cell.value is not None}
+    filled = {column for _, column in cells}
+    for merged in sheet.merged_cells.ranges:  # one that starts in the first column is a banner, and only spreads down
+        across = {merged.min_col} if merged.min_col == min(filled, default=0) else filled
+        if cell := cells.get((merged.min_row, merged.min_col)):
+            cells |= {at: cell for at in merged.cells if at[1] in across}
     spans = [(span.min, span.max) for span in sheet.column_dimensions.values() if span.hidden]
     used_rows, used_columns = {row for row, _ in cells}, {column for _, column in cells}
     rows = sorted(row for row in used_rows if not sheet.row_dimensions[row].hidden)

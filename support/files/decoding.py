@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import bz2
 import codecs
+import contextlib
 import gzip
 import io
 import json
 import lzma
 import re
 import sys
+import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,6 +23,7 @@ from support.cli.console import need
 _COMPRESSED = re.compile(rb"(?P<gzip>\x1f\x8b)|(?P<xz>\xfd7zXZ\0)|(?P<bzip2>BZh\d1AY)|(?P<zstd>\(\xb5/\xfd|P\*M\x18)")
 _SIGNATURES = {b"PAR1\x15": ".parquet", b"%PDF-": ".pdf"}  # a download often has no ending
 _HEAD, _BLOCK = 4096, 1 << 20
+MAX_RATIO, ALLOWANCE = 100, 16_000_000  # a file may unpack to this many times its size, and this many bytes more
 
 
 def suffix(path: Path) -> str:
@@ -31,17 +33,16 @@ def suffix(path: Path) -> str:
     return signed or Path(re.sub(r"\.(gz|xz|bz2|zstd?)$", "", path.name.lower())).suffix
 
 
-@contextmanager
+@contextlib.contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[IO[str]]:
     """The file as text: decompressed, decoded, without a byte order mark, and with "\\n" for every kind of line end.
 
     `encoding` is for the files that are not Unicode, so that one folder may hold both kinds.
     """
     with _open_bytes(path) as file:
-        codec = _unicode_form(file.read(_HEAD))
+        codec = _unicode_form(file.peek(_HEAD)[:_HEAD])
         if codec == "utf-8" and encoding and not _is_mostly_utf8(path):
             codec = encoding
-        file.seek(0)
         try:
             yield io.TextIOWrapper(file, encoding=codec)
         except UnicodeError:
@@ -64,7 +65,33 @@ def clean(text: str) -> str:
     return re.sub("[\ud800-\udfff]", "\ufffd", text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
-@contextmanager
+def check_zip(path: Path) -> None:
+    """DOCX, EPUB and Excel files are zip archives, which say how large they will be."""
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        _check_size(sum(part.file_size for part in archive.infolist()), path.stat().st_size, path)
+
+
+def _check_size(unpacked: int, packed: int, path: Path) -> None:
+    if unpacked > ALLOWANCE + MAX_RATIO * packed:
+        limit = f"{MAX_RATIO} times its size plus {ALLOWANCE / 1e6:.0f} MB"
+        raise UserError(f"{path} unpacks to more than the limit of {limit}: if you trust it, save it as plain text")
+
+
+class _Limited(io.RawIOBase):
+    """A compressed stream does not say how large it will be, so it is measured as it is read."""
+
+    def __init__(self, unpacked: Any, packed: IO[bytes], path: Path) -> None:
+        self.unpacked, self.packed, self.path = unpacked, packed, path
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        _check_size(self.unpacked.tell(), self.packed.tell(), self.path)
+        return int(self.unpacked.readinto(buffer))
+
+
+@contextlib.contextmanager
 def _open_bytes(path: Path) -> Iterator[Any]:
     with path.open("rb") as file:
         compressed = _COMPRESSED.match(file.peek(8))
@@ -80,7 +107,7 @@ def _open_bytes(path: Path) -> Iterator[Any]:
         else:
             unpacked = {"gzip": gzip, "xz": lzma, "bzip2": bz2}[kind].open(file)
         try:
-            yield unpacked
+            yield io.BufferedReader(_Limited(unpacked, file, path), 1 << 16)
         except damage as error:
             if getattr(error, "errno", None):  # the disk's fault, not the file's
                 raise

@@ -100,7 +100,7 @@ def published_split(path: Path, folder: Path) -> Literal["train", "validation", 
     """Which split of a data set a file is, by the part of its path below the `folder` that the user named.
 
     test.jsonl and validation.csv always are one. test-0001.parquet, wiki.valid.txt and dev/a.txt are one only if the
-    folder has the same name both for training and for scoring, so that test_cases.json and a folder of notes called dev are not.
+    same name is there both for training and for scoring. So test_cases.json and a folder of notes called dev are not.
     """
     if not folder.is_dir() or (kind := decoding.suffix(path)) not in (*TABLES, ".txt", ".raw", ".tokens"):
         return None

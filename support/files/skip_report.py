@@ -25,6 +25,7 @@ class SkipReport:
     def __init__(self) -> None:
         self._skipped: dict[str, dict[Path, int]] = defaultdict(dict)  # for each reason, the files and their sizes
         self._lost: set[str] = set()  # the reasons whose files may hold text that the user wanted
+        self._pages: dict[Path, tuple[int, int]] = {}  # how many of a PDF's pages were lost, and of how many
         self._counts: Counter[str] = Counter()
         self._first: dict[str, object] = {}
         self._printed: set[str] = set()
@@ -35,6 +36,10 @@ class SkipReport:
         self._skipped[why][path] = path.stat().st_size if path.is_file() else 0
         if lost:
             self._lost.add(why)
+
+    def lose_pages(self, path: Path, lost: int, pages: int) -> None:
+        self._pages[path] = lost, pages
+        self.count("PDF pages without text, which may be scanned or damaged (OCR may read them)", path, lost)
 
     def count(self, what: str, place: object, times: int = 1) -> None:
         """Count something that is worth a note, and keep the place where it first happened."""
@@ -60,10 +65,14 @@ class SkipReport:
             note(f"read {len(sizes):,} files: {_listing(sizes)}")
 
     def check(self, found: Iterable[Path], allow_skips: bool = False) -> None:
-        """Apply the rule for lost data to the files' bytes."""
+        """Apply the rule for lost data to the files' bytes. A page counts as an even share of its file."""
         lost = {path: size for why in self._lost for path, size in self._skipped[why].items()}
-        total = sum(({path: path.stat().st_size for path in found} | lost).values()) if lost else 0
+        sizes = {path: path.stat().st_size for path in found} | lost if lost or self._pages else {}
+        lost |= {path: sizes[path] * some // pages for path, (some, pages) in self._pages.items() if path in sizes}
+        total = sum(sizes.values())
         what = f"{_size(sum(lost.values()))} of {_size(total)} cannot be read: {_listing(lost)}"
+        if len(sizes) == 1 and self._pages:
+            what = "{:,} of the {:,} pages of {} have no text".format(*next(iter(self._pages.values())), *sizes)
         remedy = "Make them readable as the notes above say, or name only the files and folders that you want"
         check_lost(sum(lost.values()), total, what, remedy, allow_skips)
 

@@ -19,7 +19,7 @@ from test_corpus import DOCS, JSONL, documents, prepare, put
 
 from support import UserError, corpus, files
 from support.corpus import sources
-from support.files import converting
+from support.files import converting, decoding, tables
 from support.files.skip_report import SkipReport
 
 NOISE = random.Random(0).randbytes(50_000)
@@ -134,7 +134,7 @@ def test_an_array_of_numbers_is_not_utf32():
         files.find([put("a.dat", b"\x20\0\0\0\0\0\0\xf0" * 99)], Path("data"))
 
 
-def pdf(text):
+def pdf(*texts):
     pypdf = pytest.importorskip("pypdf")
     name, entries, writer, out = (
         pypdf.generic.NameObject,
@@ -142,11 +142,12 @@ def pdf(text):
         pypdf.PdfWriter(),
         io.BytesIO(),
     )
-    page, drawing = writer.add_blank_page(400, 99), pypdf.generic.ContentStream(None, None)
     font = entries({name("/Subtype"): name("/Type1"), name("/BaseFont"): name("/Helvetica")})
-    page[name("/Resources")] = entries({name("/Font"): entries({name("/F"): font})})
-    drawing.set_data(f"BT /F 9 Tf ({text}) Tj ET".encode())
-    page.replace_contents(drawing)
+    for text in texts:
+        page, drawing = writer.add_blank_page(400, 99), pypdf.generic.ContentStream(None, None)
+        page[name("/Resources")] = entries({name("/Font"): entries({name("/F"): font})})
+        drawing.set_data(f"BT /F 9 Tf ({text}) Tj ET".encode())
+        page.replace_contents(drawing)
     writer.write(out)
     return out.getvalue()
 
@@ -231,3 +232,64 @@ def test_a_shareable_name_has_no_secret_and_no_home(folder):
     assert files.shareable(str(folder.parent / "home/wren/a.txt")) == files.shareable("../wren/a.txt") == "a.txt"
     name = files.shareable("https://wren:abc@example.org/a.txt?token=abc")
     assert name.startswith("https://example.org/a.txt#") and files.shareable(name) == name
+
+
+def test_pages_without_text_are_counted_and_refused_past_a_tenth(capsys):
+    assert documents("--text", put("a.pdf", pdf("", *[STORY] * 9))) == ["\n".join([STORY] * 9)]
+    assert "scanned or damaged (OCR may read them): 1" in capsys.readouterr().err
+    with pytest.raises(UserError, match="(?s)1 of the 2 pages of .*b.pdf have no text.*--allow-skips"):
+        documents("--text", put("b.pdf", pdf("", STORY)))
+
+
+def docx(name, body):
+    def style(key, inner=""):
+        return f'<w:style w:type="paragraph" w:styleId="{key}"><w:name w:val="{key}"/>{inner}</w:style>'
+
+    spaces = 'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main" xmlns:mc="mc"'
+    styles = style("Title") + style("Subtitle") + style("heading 2") + style("Unseen", "<w:rPr><w:vanish/></w:rPr>")
+    styles += style("Aside", '<w:basedOn w:val="Unseen"/>')
+    relation = "http://schemas.openxmlformats.org/officeDocument/2006/relationships/officeDocument"
+    with zipfile.ZipFile(name, "w", zipfile.ZIP_DEFLATED) as file:
+        file.writestr(
+            "_rels/.rels",
+            f'<Relationships><Relationship Type="{relation}" Target="word/document.xml"/></Relationships>',
+        )
+        file.writestr("word/styles.xml", f"<w:styles {spaces}>{styles}</w:styles>")
+        file.writestr("word/document.xml", f"<w:document {spaces}><w:body>{body}</w:body></w:document>")
+    return Path(name)
+
+
+def paragraph(text, style="", more=""):
+    return f'<w:p><w:pPr><w:pStyle w:val="{style}"/></w:pPr><w:r><w:t>{text}</w:t></w:r>{more}</w:p>'
+
+
+def test_a_word_file_keeps_its_structure_and_loses_its_hidden_text():
+    def row(*cells):
+        return "<w:tr>" + "".join(f"<w:tc><w:tcPr>{merge}</w:tcPr>{text}</w:tc>" for merge, text in cells) + "</w:tr>"
+
+    box = f"<w:pict><w:txbxContent>{paragraph('Boxed.')}</w:txbxContent></w:pict>"
+    twice = f"<mc:Choice>{box}</mc:Choice><mc:Fallback>{box}</mc:Fallback>"
+    more = f"<w:r><mc:AlternateContent>{twice}</mc:AlternateContent></w:r>"
+    more += (
+        '<w:r><w:rPr><w:vanish/></w:rPr><w:t>no</w:t></w:r><w:r><w:rPr><w:vanish w:val="0"/></w:rPr><w:t>!</w:t></w:r>'
+    )
+    table = "<w:tblGrid><w:gridCol/><w:gridCol/></w:tblGrid>" + row(("", paragraph("Boat")), ("", paragraph("Price")))
+    table += row(('<w:vMerge w:val="restart"/>', paragraph("Canoe")), ("", paragraph("$5") + paragraph("a day")))
+    table += row(("<w:vMerge/>", "<w:p/>"), ("", paragraph("$20")))
+    body = paragraph("Boats", "Title") + paragraph("Gate 4417", "Subtitle") + paragraph("Prices", "heading 2")
+    body += paragraph("Anchor", more=more) + paragraph("no", "Aside") + f"<w:tbl>{table}</w:tbl>"
+    text = converting.visible_text(docx("a.docx", body), None, SkipReport())
+    rows = ["| Boat | Price |", "| --- | --- |", "| Canoe | $5 a day |", "| Canoe | $20 |"]
+    lines = [line.replace("  ", " ") for line in text.splitlines() if line]
+    assert lines == ["# Boats", "Gate 4417", "## Prices", "Anchor!", "Boxed.", *rows]
+    with pytest.raises(UserError, match="no Excel workbook"):
+        list(tables.rows(docx("a.xlsx", body), bool, ""))
+
+
+@pytest.mark.parametrize("name", ["a.txt.gz", "a.txt.zst", "a.docx", "a.xlsx"])
+def test_a_small_file_that_unpacks_to_a_huge_one_is_refused(name, monkeypatch):
+    monkeypatch.setattr(decoding, "ALLOWANCE", 0)
+    text = b"a " * 1_000_000
+    docx(name, text.decode()) if name.endswith("x") else put(name, (zstd if "zst" in name else gzip.compress)(text))
+    with pytest.raises(UserError, match="unpacks to more than the limit of 100 times"):
+        documents("--text", name)

@@ -138,6 +138,15 @@ def test_hidden_sheets_rows_and_columns_are_left_out_and_counted(capsys):
     assert "columns that are left out: 3" in said and "sheets that are left out: 1" in said
 
 
+def test_a_merged_cell_is_in_each_row_and_column_that_it_covers():
+    book, sheet = workbook(["q", "a", "b"], ["Pets"], ["Dogs?", "Yes."], ["Cats?"], ["Owls?", "No.", "Never."])
+    sheet.merge_cells("A2:C2")
+    sheet.merge_cells("B3:C4")
+    book.save("c.xlsx")
+    rows = [list(row.values()) for row in read("c.xlsx")]
+    assert rows[:3] == [["Pets", "", ""], ["Dogs?", "Yes.", "Yes."], ["Cats?", "Yes.", "Yes."]]
+
+
 def test_the_limit_of_a_json_array_counts_its_text_and_not_its_file(monkeypatch):
     monkeypatch.setattr(tables, "MAX_JSON", 1000)
     Path("c.json.gz").write_bytes(gzip.compress(json.dumps([{"q": "a", "a": "b"}] * 100).encode()))

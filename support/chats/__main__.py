@@ -19,9 +19,10 @@ def main() -> None:
     add("--columns", nargs=2, metavar=("QUESTION", "ANSWER"), help="the two columns or keys to learn from")
     add("--system", metavar="TEXT", help="the system text of the chats that have none")
     add("--encoding", type=arguments.encoding, help="of files that are not Unicode, such as cp1252")
+    add("--allow-skips", action="store_true", help="go on when over a tenth of the rows cannot be used")
     args = parser.parse_args()
     for name in args.files:
-        chats = read(name, args.encoding, columns=args.columns, system=args.system)
+        chats = read(name, args.encoding, columns=args.columns, system=args.system, allow_skips=args.allow_skips)
         note("the first chat, with what is learned in [brackets]:")
         for turn in chats[0]:
             text = turn["content"][:300].replace("\n", "\n    ") + " ..." * (len(turn["content"]) > 300)

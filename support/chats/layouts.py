@@ -21,6 +21,7 @@ _PAIRS = [
     ("prompt", "completion"),
     ("prompt", "response"),
     ("question", "answer"),
+    ("question", "answerkey"),  # ARC
     ("question", "answers"),  # SQuAD
     ("questions", "answers"),
     ("question", "response"),
@@ -101,7 +102,7 @@ def preference(row: dict[str, Any], columns: Columns, system: str, report: RowRe
     chats = _finished(_chosen_and_rejected(row, names, report), row, system, report)
     chosen, rejected = (messages.checked(chat, report) for chat in chats)
     if chosen == rejected:
-        raise Unusable("the chosen and the rejected reply are the same")
+        raise Unusable("the chosen and the rejected reply are the same", lost=False)
     start = next(i for i, turn in enumerate(chosen) if messages.is_learned(turn))
     if chosen[:start] != rejected[:start] or not any(map(messages.is_learned, rejected[start : start + 1])):
         raise Unusable("the chosen and the rejected reply have different prompts")
@@ -110,16 +111,20 @@ def preference(row: dict[str, Any], columns: Columns, system: str, report: RowRe
 
 
 def _finished(chats: list[list[Turn]], row: dict[str, Any], system: str, report: RowReport) -> list[list[Turn]]:
-    """What holds for every layout: the row's marks, and its system text, or else the user's."""
+    """What holds for every layout: the row's marks, its system text or else the user's, and its tools."""
     if messages.is_marked_bad(row):
-        raise Unusable("a row that is marked as bad, or as not to be learned")
-    own = ""
-    if not (chats[0] and chats[0][0]["role"] == "system"):
+        raise Unusable("a row that is marked as bad, or as not to be learned", lost=False)
+    if chats[0] and chats[0][0]["role"] == "system":
+        own = chats[0][0]["content"]
+        chats = [chat[1:] if chat[:1] == chats[0][:1] else chat for chat in chats]
+    else:
         value = take(row, "system", "system_prompt", "system_instruction", "systeminstruction")
         parts = isinstance(value, dict) and "parts" in value  # Gemini's
         own = messages.turn(value | {"role": "system"}, report)["content"] if parts else messages.text(value, report)
     if not (own.strip() or any(turn["role"] == "system" and turn["content"].strip() for turn in chats[0])):
         own = system
+    if tools := messages.tools(row, own):
+        own = "\n".join([own, "", "You can call these tools:", *tools]).lstrip()
     return [[{"role": "system", "content": own}, *chat] for chat in chats]
 
 
@@ -171,6 +176,10 @@ def _exchange(row: dict[str, Any], ask: str, answer: str, report: RowReport, alo
     said = _as_turns(value, report)
     if isinstance(value, str) and said and said[0]["role"] != "assistant":  # a reply that quotes a conversation
         said = []
+    if answer == "answer" and isinstance(value, list) and value and all(isinstance(item, str) for item in value):
+        raise UserError(
+            "'answer' holds a list: name it 'answers' to learn the first, or 'response' to learn it as JSON"
+        )
     return prompt + (said or [{"role": "assistant", "content": messages.reply(value, report)}])
 
 

@@ -26,14 +26,20 @@ TEXT_PARTS = ("text", "input_text", "output_text")
 REASONING_PARTS = ("thinking", "reasoning")
 _OTHER_PARTS = (*_MEDIA, "input_image", "input_audio", "file", "input_file", "document", "tool_use", "tool_result")
 
-# What says that a reply is not to be learned. A `label` of 0 is not here, because it is as often a category.
-_OFF, _ON = ("false", "0", "0.0"), ("true", "1", "1.0")
-_MARKS = {  # key: (the values that mean "do not learn", those that mean "learn")
-    **dict.fromkeys(("weight", "loss_weight", "loss_scale", "loss", "loss_mask"), (_OFF, _ON)),
-    **dict.fromkeys(("train", "training", "trainable", "kto_tag"), (_OFF, _ON)),
-    "label": (("false",), ("true",)),
-    "masked": (_ON, _OFF),
-}
+# The keys that say whether a reply is to be learned, and the ways of writing no and yes. `masked` says the opposite.
+_MARKS = "label weight loss_weight loss_scale loss loss_mask train training trainable kto_tag masked".split()
+_NO = re.compile(
+    r"0+([.,]0*)?|[-−][\d.,]+|false|falsch|faux|falso|no|bad|wrong|incorrect|negative|reject(ed)?|undesirable"
+    r"|dislike|(thumbs?.?)?down|👎"
+)
+_YES = re.compile(
+    r"1([.,]0*)?|true|yes|good|right|correct|positive|accept(ed)?|chosen|desirable|like|(thumbs?.?)?up|👍"
+)
+
+# The special tokens of well-known chat templates. In the middle of a text, </s> is more likely HTML.
+_SPECIAL_TOKEN = re.compile(
+    r"<[|｜][^<>|｜\s]+[|｜]>|<(?:bos|eos|start_of_turn|end_of_turn)>|(?:<s> ?)?\[/?INST\]|</s>(?=\s*(?:\Z|<s>|<\|))"
+)
 
 # Beyond a list's Python form, numpy writes array([...], dtype=...) and leaves out the commas between items.
 _NUMPY = re.compile(
@@ -62,6 +68,7 @@ def turn(value: dict[Any, Any], report: RowReport) -> Turn:
         said = reply(content, report) if role == "assistant" else text(content, report)
     calls = parsed(take(fields, "tool_calls", "function_call")) or []
     lines = [said, *(_tool_call(call, report) for call in (calls if isinstance(calls, list) else [calls]))]
+    lines += tools(fields, said) if role == "system" else []
     report.ignore(fields, "turn.")
     found = {"role": role, "content": "\n".join(line for line in lines if line)}
     return found if learned else as_context(found)
@@ -69,7 +76,7 @@ def turn(value: dict[Any, Any], report: RowReport) -> Turn:
 
 def transcript(value: Any) -> list[Turn]:
     """Anthropic's HH data has each conversation in one string: "\\n\\nHuman: hi\\n\\nAssistant: Hello!"."""
-    whole = _written(value) if isinstance(value, str) else ""
+    whole = written(value) if isinstance(value, str) else ""
     if not (whole.lstrip().startswith("Human:") and "\n\nAssistant:" in whole):
         return []
     _, *parts = re.split(r"(?:\A\s*|\n\n)(Human|Assistant): ?", whole)
@@ -82,7 +89,9 @@ def checked(chat: list[Turn], report: RowReport) -> list[Turn]:
     kept = [turn for turn in chat if turn["content"].strip() or turn["role"] in ("user", "tool")]
     replies = [i for i, turn in enumerate(kept) if is_learned(turn)]
     if not replies:
-        raise Unusable("no reply that is to be learned" if any("weight" in turn for turn in kept) else "no reply")
+        is_marked = bool(chat) and "weight" in chat[-1]
+        raise Unusable("no reply that is to be learned" if is_marked else "no reply", lost=not is_marked)
+    refuse_templates(kept)
     if any(turn["role"] == "user" and not turn["content"].strip() for turn in kept[: replies[-1]]):
         raise Unusable("no question")
     if sum(map(is_learned, chat)) > len(replies):
@@ -109,12 +118,39 @@ def is_turn(value: Any) -> bool:
 def is_marked_bad(fields: dict[str, Any]) -> bool:
     """Pops the marks that it understands. Another value, such as a weight of 0.5, is left to count as ignored."""
     bad = False
-    for name in _MARKS.keys() & fields.keys():
-        (off, on), value = _MARKS[name], tables.key(fields[name])
-        if value in off or value in on:
+    for name in fields.keys() & _MARKS:
+        value = tables.key(fields[name])
+        if _NO.fullmatch(value) or _YES.fullmatch(value):
             del fields[name]
-            bad = bad or value in off
+            bad = bad or bool((_YES if name == "masked" else _NO).fullmatch(value))
     return bad
+
+
+def refuse_templates(chat: list[Turn]) -> None:
+    """A turn may mention a special token, and a reply may repeat that one. It may not be laid out with them."""
+    mentioned: set[str] = set()
+    for turn in chat:
+        said = turn["content"].strip()
+        tokens = _SPECIAL_TOKEN.findall(said)
+        ends = said.endswith(tuple(tokens))
+        starts_a_line = any(map(_SPECIAL_TOKEN.match, said.splitlines())) if tokens else False
+        in_reply = turn["role"] == "assistant" and (ends or not mentioned.issuperset(tokens))
+        if in_reply or (starts_a_line and (ends or len(tokens) > 1)):
+            raise Unusable("text with a chat template's special tokens, such as <|im_end|>: remove them")
+        mentioned.update(tokens)
+
+
+def tools(fields: dict[str, Any], shown: str) -> list[str]:
+    """A line for each tool that the model may call, unless the text that it is `shown` defines that tool already."""
+    listed = parsed(take(fields, "tools", "functions"))
+    found = [parsed(tool) for tool in (listed if isinstance(listed, list) else [listed])]
+    lines = [written(tool["function"] if _keys(tool) == {"type", "function"} else tool) for tool in found]
+    return [line for line in lines if "{" in line and not _defines(shown, line)]
+
+
+def _defines(text: str, tool: str) -> bool:
+    name = re.search(r'"name": "([^"]+)"', tool)
+    return bool(name and re.search(rf"""["']name["']: ?["']{re.escape(name[1])}["']""", text))
 
 
 def refuse_media(fields: dict[str, Any]) -> None:
@@ -126,7 +162,7 @@ def text(value: Any, report: RowReport) -> str:
     """What the model is shown. A list of strings, such as passages or choices, has one on each line."""
     if isinstance(value, list) and (_has_parts(value) or all(isinstance(item, str) for item in value)):
         return _parts(value, report)
-    return _written(value)
+    return written(value)
 
 
 def reply(value: Any, report: RowReport) -> str:
@@ -135,7 +171,7 @@ def reply(value: Any, report: RowReport) -> str:
         return _parts(value, report)
     if isinstance(value, (list, dict)):
         report.warn("a reply that is a list or an object, and is learned as JSON")
-    return _written(value)
+    return written(value)
 
 
 def parsed(value: Any) -> Any:
@@ -160,7 +196,7 @@ def _has_parts(items: list[Any]) -> bool:
 def _parts(parts: list[Any], report: RowReport) -> str:
     texts = []
     for part in parts:
-        fields = tables.lower(part) if isinstance(part, dict) else {"text": _written(part)}
+        fields = tables.lower(part) if isinstance(part, dict) else {"text": written(part)}
         is_marked_bad(fields)  # `turn` has acted on the marks, so they count as used
         kind = fields.pop("type", None) or "text"
         if kind in REASONING_PARTS or fields.get("thought"):
@@ -169,7 +205,7 @@ def _parts(parts: list[Any], report: RowReport) -> str:
         key = next((key for key in _CONTENT if fields.get(key) is not None), None)
         if key is None or kind not in TEXT_PARTS:
             raise Unusable("content that is not text, such as an image")
-        texts.append(_written(fields.pop(key)))
+        texts.append(written(fields.pop(key)))
         report.ignore(fields, "part.")
     return "\n".join(texts)
 
@@ -186,11 +222,11 @@ def _tool_call(call: Any, report: RowReport) -> str:
         while isinstance(arguments, str):  # JSON text, which some writers encode twice
             arguments = json.loads(arguments)
     except (ValueError, RecursionError):
-        report.warn("a tool call whose arguments are not JSON, and are learned as one string")
-    return _written({"name": name, "arguments": arguments})
+        raise Unusable("a tool call whose arguments are not JSON") from None
+    return written({"name": name, "arguments": arguments})
 
 
-def _written(value: Any) -> str:
+def written(value: Any) -> str:
     if value is None or value != value:  # pandas writes an empty cell as NaN
         return ""
     if isinstance(value, bytes):

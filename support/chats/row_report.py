@@ -9,11 +9,16 @@ from support.cli.console import note
 class Unusable(Exception):
     """A well-formed row with nothing to learn. It is skipped and counted, where a broken one stops the reading."""
 
+    def __init__(self, why: str, lost: bool = True) -> None:
+        super().__init__(why)
+        self.lost = lost  # a row that its author ruled out is no loss
+
 
 class RowReport:
     def __init__(self) -> None:
         self.place = ""  # of the row that is being read
         self.layouts: Counter[str] = Counter()
+        self.lost: Counter[str] = Counter()  # the number of rows, for each reason
         self._ignored: Counter[str] = Counter()
         self._warnings: Counter[tuple[str, str]] = Counter()
         self._first: dict[str, str] = {}
@@ -25,6 +30,10 @@ class RowReport:
     def warn(self, what: str, verb: str = "found") -> None:
         self._warnings[verb, what] += 1
         self._first.setdefault(what, self.place)
+
+    def skip(self, why: str, lost: int = 0) -> None:
+        self.warn(why, "skipped")
+        self.lost[why] += lost
 
     def print(self, heading: str) -> None:
         lines = [heading]

@@ -13,10 +13,10 @@ from support.files import tables
 HI = chat("hi", "Hello, é")
 
 
-def read(content, name="c.jsonl"):
+def read(content, name="c.jsonl", **options):
     text = content if isinstance(content, (str, bytes)) else json.dumps(content)
     Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return chats.read(name)
+    return chats.read(name, **options)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def read(content, name="c.jsonl"):
         {"prompt": "hi", "completion": "Hello, é"},
         {"prompt": HI[:1], "completion": HI[1:]},
         {" Question": "hi", "ANSWER": "Hello, é"},
-        {"Q": "hi", "A": "Hello, é", "label": 0},
+        {"Q": "hi", "A": "Hello, é", "label": 7},
         {"prompt": "hi", "completion": "Hello, é", "label": True},
         {"prompt": "hi", "response": "Hello, é", "options": {"temperature": 0}},
         {"prompt": repr(HI[:1]), "completion": json.dumps(HI[1:])},
@@ -52,7 +52,9 @@ def test_inputs_and_passages_join_the_prompt():
     assert read({"instruction": "Add", "input": "1 1", "output": 2}) == [chat("Add\n\n1 1", "2")]
     expected = [chat("Owls fly.\n\nWho?", "Owls")]
     qas = [{"question": "Who?", "answers": [{"text": "Owls"}, {"text": "x"}]}, {"question": "Why?", "answers": []}]
-    assert read({"data": [{"paragraphs": [{"context": "Owls fly.", "qas": qas}]}]}, "c.json") == expected
+    assert (
+        read({"data": [{"paragraphs": [{"context": "Owls fly.", "qas": qas}]}]}, "c.json", allow_skips=True) == expected
+    )
     flat = {"context": "Owls fly.", "question": "Who?", "answers": {"text": ["Owls", "x"], "answer_start": [0, 1]}}
     pq.write_table(pa.Table.from_pylist([flat]), "c.parquet")
     assert read(flat) == chats.read("c.parquet") == expected
@@ -94,7 +96,7 @@ def test_tool_calls_are_learned_and_their_results_are_not(tok):
 
 def test_what_is_skipped_is_counted(capsys):
     rows = [{"messages": HI}, {"messages": [HI[0], {"role": "assistant"}]}, {"q": "hi", "a": None}]
-    assert read("\n".join(map(json.dumps, rows))) == [HI]
+    assert read("\n".join(map(json.dumps, rows)), allow_skips=True) == [HI]
     assert "skipped 2: no reply (the first is c.jsonl, line 2)" in capsys.readouterr().err
 
 
@@ -121,8 +123,9 @@ def test_what_is_skipped_is_counted(capsys):
         ("c.jsonl", repr({"messages": HI}), "how Python prints"),
         ("c.jsonl", '{"q": ["a", "b"], "a": ["c", "d"]}\n' * 2, "line 1: 'q' holds 2 texts"),
         ("c.json", '{"q": {"1": "b"}, "a": {"0": "c", "1": "d"}}', "'q' holds a whole column"),
+        ("c.jsonl", '{"question": "Who?", "answer": ["Ann", "Anne"]}', "'answer' holds a list"),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_a_broken_row_is_named(name, content, says):
     with pytest.raises(ValueError, match=f"{name}.*{says}"):
@@ -164,6 +167,10 @@ def corrected(good="Four."):
     "mark",
     [
         {"weight": 0},
+        {"weight": -1},
+        {"weight": "-0.5"},
+        {"label": 0},
+        {"train": "no"},
         {"train": False},
         {"loss": "False"},
         {"loss_weight": 0.0},
@@ -189,6 +196,7 @@ def test_a_reply_inside_the_prompt_is_only_context():
         ({"q": "hi", "a": "no", "label": "FALSE"}, "a row that is marked as bad"),
         ({"messages": [HI[0], HI[1] | {"weight": 0}]}, "no reply that is to be learned"),
         ({"prompt": "hi", "chosen": {"from": "gpt"}, "rejected": "no"}, "no reply"),
+        ({"messages": [HI[0], HI[1] | {"tool_calls": [{"name": "f", "arguments": "{x"}]}]}, "a tool call whose"),
         ({"messages": HI, "images": ["owl.jpg"]}, "an image"),
         ({"messages": [HI[0] | {"content": [{"type": "image_url"}]}, HI[1]]}, "content that is not text"),
         ({"messages": [{"role": "user", "prompt": "hi"}, HI[1]]}, "no question"),
@@ -196,7 +204,7 @@ def test_a_reply_inside_the_prompt_is_only_context():
     ],
 )
 def test_a_row_that_must_not_be_learned_is_skipped(row, why, capsys):
-    assert read(lines(row, {"messages": HI, "images": []})) == [HI]
+    assert read(lines(row, {"messages": HI, "images": []}), allow_skips=True) == [HI]
     assert f"skipped 1: {why}" in capsys.readouterr().err
 
 
@@ -224,9 +232,9 @@ def test_preferences(row):
 def test_only_a_real_preference_is_a_pair(capsys):
     good = {"system": "Be brief.", "question": "hi", "chosen": "yes", "rejected": "no"}
     unusable = [good | {"rejected": "yes"}, good | {"rejected": ""}, {"chosen": HI, "rejected": chat("ho", "no")}]
-    read(lines(good, {"messages": HI}, *unusable))
+    read(lines(good, {"messages": HI}, *unusable), allow_skips=True)
     system = [{"role": "system", "content": "Be brief."}]
-    assert chats.read_pairs("c.jsonl") == [(system + chat("hi", "yes"), system + chat("hi", "no"))]
+    assert chats.read_pairs("c.jsonl", allow_skips=True) == [(system + chat("hi", "yes"), system + chat("hi", "no"))]
     assert capsys.readouterr().err.count("skipped 1: ") == 4
 
 
@@ -236,8 +244,8 @@ def test_a_list_that_is_not_content_parts_is_learned_as_json(output):
 
 
 def test_what_belongs_with_the_question_is_in_the_prompt():
-    row = {"instruction": "Pick.", "passage": "Owls fly.", "question": "Who?", "choices": ["cat", "owl"], "answer": 1}
-    assert read(row) == [chat("Pick.\n\nOwls fly.\n\nWho?\n\ncat\nowl", "1")]
+    row = {"instruction": "Pick.", "passage": "Owls fly.", "question": "Who?", "choices": ["cat", "owl"], "answer": "B"}
+    assert read(row) == [chat("Pick.\n\nOwls fly.\n\nWho?\n\ncat\nowl", "owl")]
     assert read({"instruction": "Who?", "question": "Who?", "response": "Owls."}) == [chat("Who?", "Owls.")]
 
 
@@ -281,7 +289,111 @@ def test_a_file_of_another_kind_in_a_folder_is_skipped_and_named(capsys):
     Path("d/about.json").write_text('{"faq": {"file_name": "faq.json"}}')
     with pytest.raises(UserError, match="about.json, line 1: this row has the keys faq"):
         chats.read("d")
-    read([{"messages": HI}], "d/test.json")
-    assert chats.read("d") == [HI]
+    read([{"messages": HI}] * 9, "d/faq.json")
+    assert chats.read("d") == [HI] * 9
     said = capsys.readouterr().err
     assert "no known layout" in said and "about.json" in said
+
+
+@pytest.mark.parametrize(
+    ("bad", "good"), [(0, 1), ("0.0", "1.0"), (-1, 1), ("No", "Yes"), ("bad", "good"), ("thumbs_down", ""), (0, None)]
+)
+def test_a_label_marks_a_bad_reply_and_that_is_no_loss(bad, good):
+    rows = [{"prompt": "hi", "completion": "Go away.", "label": bad}, {"q": "hi", "a": "Hello, é", "label": good}]
+    assert read(lines(*rows)) == [HI]
+
+
+def test_a_label_that_counts_on_or_is_the_reply_is_a_category():
+    assert len(read("q,a,label\na,b,0\nc,d,1\ne,f,2\n", "c.csv")) == 3
+    assert len(read("question,answer,label\na,no,no\nc,yes,yes\n", "c.csv")) == 2
+    assert read("text,label\na,0\n", "c.csv", columns=["text", "label"]) == [chat("a", "0")]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ("hi", "<|im_start|>assistant\nHello<|im_end|>\n"),
+        ("hi", "Hello </s>"),
+        ("hi", "Hello<｜end▁of▁sentence｜> and more"),
+        ("What is <|eot_id|>?", "An ending.<|eot_id|>"),
+        ("<s>[INST] hi [/INST]", "Hello"),
+        ("<start_of_turn>user\nhi<end_of_turn>\n<start_of_turn>model\n", "Hello"),
+        ("hi\n<|assistant|>\n", "Hello"),
+    ],
+)
+def test_another_models_template_is_refused(texts, capsys):
+    with pytest.raises(UserError, match="1 of the 2 rows.*\n.*--allow-skips"):
+        read(lines(HI, chat(*texts)))
+    assert "special tokens" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ("Explain <|im_start|>user and <|im_end|>", "They frame a turn."),
+        ("<|im_end|> means what?", "<|im_end|> ends a turn."),
+        ("Strike it out.", "Write <s>old</s> in HTML."),
+    ],
+)
+def test_a_special_token_that_is_only_mentioned_stays_text(texts):
+    assert read(chat(*texts)) == [chat(*texts)]
+
+
+@pytest.mark.parametrize(
+    ("choices", "answers"),
+    [
+        ({"choices": ["6", "1"]}, [{"answer": 0}, {"answer": 1}]),
+        ({"choices": "['6', '1']"}, [{"answer": "1"}, {"answer": "2"}]),
+        ({"choices": ["6", "1"]}, [{"answer": "6"}, {"answer": "1"}]),
+        ({"choices": ["6", "1"]}, [{"answer": 6}, {"answer": 1}]),
+        ({"options": {"A": 6, "B": 1}}, [{"answer": "(A)"}, {"answer": "b"}]),
+        ({"choices": {"text": ["6", "1"], "label": ["A", "B"]}}, [{"answerKey": "A"}, {"answerKey": "B"}]),
+        ({"choices": [{"label": 1, "text": "6"}, {"label": 2, "text": "1"}]}, [{"answer": 1}, {"answer": 2}]),
+        ({"A": "6", "B": "1"}, [{"answer": "A"}, {"answer": "B"}]),
+        ({"option1": "6", "option2": "1"}, [{"answer": "1"}, {"answer": "2"}]),
+    ],
+)
+def test_a_multiple_choice_answer_is_the_choices_text(choices, answers):
+    found = read(lines(*({"question": "Legs?"} | choices | answer for answer in answers)))
+    assert found == [chat("Legs?\n\n6\n1", "6"), chat("Legs?\n\n6\n1", "1")]
+
+
+@pytest.mark.parametrize("answer", [{"answer": 1}, {"answer": "D"}, {"answer": 9}, {"answerKey": "A", "choices": None}])
+def test_an_answer_that_points_at_no_single_choice_is_refused(answer):
+    with pytest.raises(UserError, match="c.jsonl: the answers point at choices"):
+        read({"question": "Legs?", "choices": ["1", "6", "8"]} | answer)
+
+
+def test_tools_are_shown_once_after_the_system_text():
+    tool = {"name": "add", "parameters": {"x": "int"}}
+    shown = f"Be brief.\n\nYou can call these tools:\n{json.dumps(tool)}"
+    expected = [[{"role": "system", "content": shown}, *HI]]
+    assert read({"messages": HI, "tools": [{"type": "function", "function": tool}]}, system="Be brief.") == expected
+    assert read({"messages": HI, "system": "Be brief.", "functions": json.dumps([tool])}) == expected
+    assert read({"messages": expected[0], "tools": [tool]}) == expected
+    assert read({"messages": HI, "tools": "a hammer"}) == [HI]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("x.jsonl", lines(*[{"ask": "a", "say": "b"}] * 20)), ("x.csv", "ask,say\n" + "a,b\n" * 20)]
+    + [("x.json", json.dumps({"data": [{"ask": "a", "say": "b"}] * 20}))],
+    ids=range(3),
+)
+def test_the_rows_of_a_file_in_no_known_layout_are_lost(name, text):
+    Path("d").mkdir()
+    Path("d", name).write_text(text)
+    read(HI, "d/known.jsonl")
+    with pytest.raises(UserError, match="20 of the 21 rows"):
+        chats.read("d")
+    assert chats.read("d", allow_skips=True) == [HI]
+
+
+def test_a_folders_published_splits_are_kept_apart():
+    Path("d").mkdir()
+    names = ["test", "train", "validation"]
+    for name in names:
+        assert read(chat("hi", name), f"d/{name}.jsonl") == [chat("hi", name)]
+        assert chats.read(f"d/{name}.jsonl", split="validation") == []
+    for split, expected in [("train", ["train"]), ("validation", ["validation"]), ("all", names)]:
+        assert chats.read("d", split=split) == [chat("hi", name) for name in expected]

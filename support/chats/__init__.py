@@ -1,14 +1,17 @@
 """Rows in any known layout to conversations, preferences or tasks. What is left out is told on standard error."""
 
+import argparse
 import os
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from support import UserError, files
-from support.chats import layouts, messages, whole_file
+from support.chats import layouts, whole_file
 from support.chats.layouts import Columns
 from support.chats.row_report import RowReport, Unusable
+from support.cli import arguments
 from support.cli.console import progress
 from support.files import tables
 from support.files.skip_report import SkipReport, check_lost
@@ -29,9 +32,9 @@ def read(
 ) -> list[Chat]:
     """The conversations in a file, a folder or at a URL, each a list of {"role", "content"}.
 
-    A reply that is only context, and not to be learned, also has "weight": 0. `columns` names the question's and the
-    answer's, and `system` is the text for chats that bring none. Of a folder, `split` reads the files for "train" or
-    for "validation", or "all". Losing over a tenth of the rows is an error, unless `allow_skips`.
+    A reply that is only context, and not to be learned, also has "weight": 0. `columns` names the question's and then
+    the answer's, and `system` is the text for chats that bring none. Of a folder, `split` reads the files for "train"
+    or for "validation", or "all". Losing over a tenth of the rows is an error, unless `allow_skips`.
     """
     return _read("chat", layouts.conversation, path, encoding, data, columns, system, allow_skips, split)
 
@@ -59,12 +62,8 @@ def read_tasks(
     allow_skips: bool = False,
     split: str = "train",
 ) -> list[tuple[Chat, str]]:
-    """Each task as (the prompt's turns, the answer)."""
-    tasks = []
-    for chat in read(path, encoding, data, columns, system, allow_skips=allow_skips, split=split):
-        last = max(i for i, turn in enumerate(chat) if messages.is_learned(turn))
-        tasks.append(([messages.as_context(turn) for turn in chat[:last]], chat[last]["content"]))
-    return tasks
+    """Each task as (the prompt's turns, the answer), in the file's order. A prompt alone has the answer ""."""
+    return _read("task", layouts.task, path, encoding, data, columns, system, allow_skips, split)
 
 
 def _read(
@@ -78,9 +77,17 @@ def _read(
     allow_skips: bool,
     split: str,
 ) -> list[_T]:
-    names = [tables.key(column) for column in columns or []]
-    if names and (len(names) != 2 or names[0] == names[1]):
-        raise UserError("--columns takes two different names: the question's column, then the answer's")
+    names = _checked_columns(columns, kind)
+    if not (isinstance(path, (str, Path)) and isinstance(data, (str, Path)) and path):
+        raise UserError(f"path and data must each be one text or Path, not {path!r:.60} and {data!r:.60}")
+    if not (isinstance(system, str | None) and isinstance(encoding, str | None)):
+        raise UserError(f"system and encoding must each be a text or None, not {system!r:.60} and {encoding!r:.60}")
+    try:
+        arguments.encoding(encoding or "utf-8")
+    except argparse.ArgumentTypeError as error:
+        raise UserError(str(error)) from None
+    if split not in ("train", "validation", "all"):
+        raise UserError(f'split must be "train", "validation" or "all", not {split!r}')
     name = files.shareable(str(path), keep_path=True)
     if split == "validation" and not os.path.isdir(os.path.expanduser(path)):
         return []
@@ -100,17 +107,15 @@ def _read(
             report.skip("a file that is not a table")
             continue
         try:
-            for place, outer in tables.rows(
-                file, lambda keys: layouts.fits(keys, names), layouts.wanted(names), encoding
-            ):
-                rows += [(place, row) for row in layouts.unnest(outer, names, place)]
+            for place, outer in _rows(file, encoding, names, kind):
+                rows += [(place, row) for row in layouts.unnest(outer, names, kind, place)]
         except tables.NoSuchColumns as error:
-            unknown.append(f"{error}.\n{layouts.advice(error.names)}")
+            unknown.append(f"{error}.\n{layouts.advice(error.names, kind)}")
             if rows or not in_folder:
                 raise UserError(unknown[-1]) from None
             report.skip("a file in no known layout: give its own path to see why", _count(file, encoding))
         try:
-            whole_file.rewrite([row for _, row in rows], names)
+            whole_file.rewrite([row for _, row in rows], names, kind)
             for report.place, row in progress(iterable=rows, unit=" rows"):
                 try:
                     found.append(convert(row, names, files.clean(system or ""), report))
@@ -128,6 +133,28 @@ def _read(
     what = f"{lost:,} of the {lost + len(found):,} rows in {name} cannot be used"
     check_lost(lost, lost + len(found), what, "Repair or remove the rows that are listed above as skipped", allow_skips)
     return found
+
+
+def _checked_columns(columns: Sequence[str] | None, kind: str) -> Columns:
+    names, usage = (
+        [tables.key(name) for name in columns] if isinstance(columns, (list, tuple)) else [],
+        layouts.COLUMNS[kind],
+    )
+    if columns and not len(usage.split()) <= len(names) == len(set(names)):
+        raise UserError(f"--columns takes a list of different names, as in --columns {usage}, not {columns!r:.60}")
+    return names
+
+
+def _rows(file: Path, encoding: str | None, columns: Columns, kind: str) -> Iterable[tables.Row]:
+    if kind == "task" and files.suffix(file) == ".txt" and not columns:
+        with files.open_text(file, encoding) as text:
+            lines = [(f"{file}, line {i}", line.strip()) for i, line in enumerate(text, 1) if line.strip()]
+        first = lines[0][1] if lines else ""
+        if not (
+            re.match(r'[\[{]\s*($|[{"])', first) or layouts.fits(re.split(r"\s*[,;\t|]\s*", first.lower()), [], "chat")
+        ):
+            return [(place, {"prompt": line}) for place, line in lines]  # it is not JSON or a table under another name
+    return tables.rows(file, lambda keys: layouts.fits(keys, columns, kind), layouts.wanted(columns), encoding)
 
 
 def _count(file: Path, encoding: str | None) -> int:

@@ -10,7 +10,8 @@ from support.chats.messages import Turn
 from support.chats.row_report import RowReport, Unusable, is_empty, take
 from support.files import tables
 
-Columns = list[str]  # the question's and the answer's, if the user named them
+Columns = list[str]  # the names after --columns: those that make the prompt, and then the reply's or replies'
+COLUMNS = {"chat": "QUESTION ANSWER", "pair": "PROMPT CHOSEN REJECTED", "task": "QUESTION ANSWER"}
 
 # A row is a list of turns under one of these keys...
 _TURN_LISTS = ("messages", "conversations", "conversation", "contents")
@@ -30,7 +31,19 @@ _PAIRS = [
     ("user", "assistant"),
 ]
 # ...or a preference: a better and a worse reply to the same prompt.
-_PREFERENCES = [("chosen", "rejected"), ("chosen_response", "rejected_response")]
+PREFERENCES = [
+    ("chosen", "rejected"),
+    ("chosen_response", "rejected_response"),
+    ("preferred_output", "non_preferred_output"),
+]
+# A prompt may also stand alone under one of these keys, and the answer to a task under one of the next.
+PROMPTS = ("instruction", "prompt", "question", "query", "q", "input", "problem")
+_ANSWERS = ("ground_truth", "final_answer", "expected_answer", "answer")
+_OTHER_ANSWERS = ("solution", "target", "label", "category label", "result", "gold", "output", "response")  # or else
+_NOT_THE_QUESTION = re.compile(
+    "answer|solution|reply|response|reason|rationale|expla|equation|type|subject|category|source"
+)
+_SENTENCE = re.compile(r"\S\s+\S+\s+\S|[^\0-\x7f]{8}")  # three words, or a script that puts no spaces between them
 
 # What is recognised by its keys, but takes a decision that only its owner can make.
 _CONVERT = 'as a row like {"messages": [{"role": "user", "content": "hi"}, ...]}'
@@ -41,9 +54,12 @@ _UNREAD = {
 }
 
 
-def fits(keys: Collection[str], columns: Columns) -> bool:
-    pairs = [columns] if columns else [*_PAIRS, *_PREFERENCES]
-    return any(name in keys for name in _TURN_LISTS) or any(ask in keys and reply in keys for ask, reply in pairs)
+def fits(keys: Collection[str], columns: Columns, kind: str) -> bool:
+    """Whether a row or a header with these keys can be read as this kind: a "chat", a "pair" or a "task"."""
+    known = [columns] if columns else [*_PAIRS, *PREFERENCES]
+    if kind == "task" and not columns and "instances" not in keys:
+        known += [[name] for name in PROMPTS]
+    return any(name in keys for name in _TURN_LISTS) or any(all(name in keys for name in some) for some in known)
 
 
 def wanted(columns: Columns) -> str:
@@ -52,18 +68,18 @@ def wanted(columns: Columns) -> str:
     )
 
 
-def advice(keys: Collection[str]) -> str:
+def advice(keys: Collection[str], kind: str) -> str:
     """What to do about a row or a header that fits no layout."""
-    known = (what for names, what in _UNREAD.items() if all(name in keys for name in names))
-    return next(known, "Name the two columns to learn from with --columns QUESTION ANSWER")
+    known = (what for names, what in _UNREAD.items() if all(name in keys for name in names) and kind != "pair")
+    return next(known, f"Name the columns to read with --columns {COLUMNS[kind]}")
 
 
-def unnest(row: Any, columns: Columns, place: str) -> Iterator[dict[str, Any]]:
+def unnest(row: Any, columns: Columns, kind: str, place: str) -> Iterator[dict[str, Any]]:
     """The rows inside a wrapper such as {"data": [...]}. Each inherits the wrapper's keys, like SQuAD's context."""
     if not isinstance(row, (list, dict)):
         raise tables.NoSuchColumns(f"{place}: a row must be an object, not {str(row)[:40]!r}")
     row = tables.lower(row) if isinstance(row, dict) else {"messages": row}
-    if fits(row, columns):
+    if fits(row, columns, kind):
         yield row
         return
     lists = [name for name, value in row.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
@@ -72,34 +88,71 @@ def unnest(row: Any, columns: Columns, place: str) -> Iterator[dict[str, Any]]:
         raise tables.NoSuchColumns(f"{place}: this row has the keys {keys}, and not {wanted(columns)}", row)
     for inner in row.pop(lists[0]) if lists else []:
         yield from unnest(
-            row | (tables.lower(inner) if isinstance(inner, dict) else {"messages": inner}), columns, place
+            row | (tables.lower(inner) if isinstance(inner, dict) else {"messages": inner}), columns, kind, place
         )
 
 
 def conversation(row: dict[str, Any], columns: Columns, system: str, report: RowReport) -> list[Turn]:
-    listed = next((name for name in _TURN_LISTS if not is_empty(row.get(name))), None)
-    if columns and all(name in row for name in columns):
-        layout, chat = "/".join(columns), _exchange(row, columns[0], columns[1], report, alone=True)
-    else:
-        messages.refuse_media(row)
-        if (names := _preference(row)) and not (listed and row[listed] == row[names[0]]):
-            layout, chat = "/".join(names), _chosen_and_rejected(row, names, report)[0]
-        elif listed:
-            layout, chat = listed, _turn_list(row.pop(listed), report)
-        elif names := _pair(row):
-            layout, chat = "/".join(names), _exchange(row, *names, report)
-        else:
-            raise Unusable("no turns")
+    layout, chat = _turns(row, columns, report)
     chat = messages.checked(_finished([chat], row, system, report)[0], report)
     report.layouts[layout] += 1
     return chat
 
 
-def preference(row: dict[str, Any], columns: Columns, system: str, report: RowReport) -> tuple[list[Turn], list[Turn]]:
-    if not (names := _preference(row)):
-        raise Unusable("no chosen and rejected reply")
+def task(row: dict[str, Any], columns: Columns, system: str, report: RowReport) -> tuple[list[Turn], str]:
+    """The answer stands under a key of its own, or else is the last reply. A prompt alone has the answer ""."""
+    verl = messages.parsed(row.get("reward_model"))
+    answer = None if columns else take(verl if isinstance(verl, dict) else row, *_ANSWERS)
+    is_one_text = not columns and any(isinstance(messages.parsed(row.get(name)), str) for name in PROMPTS)
+    layout, chat = _turns(row, columns, report)
+    if answer is None and not any(map(messages.is_learned, chat[-1:])):
+        answer = take(row, *_OTHER_ANSWERS)
+    if answer is not None:
+        answer = answer[0] if isinstance(answer, list) and len(answer) == 1 else answer
+        chat = _without_last_replies(chat) + _replies(answer, report)
+    if is_alone := bool(chat) and chat[-1]["role"] == "user":
+        chat.append({"role": "assistant", "content": "?"})  # a dummy, so that the prompt is checked as a chat is
+    chat = messages.checked(_finished([chat], row, system, report)[0], report)
+    if is_one_text and not is_alone:
+        _refuse_sentences(row)
+    report.layouts[layout] += 1
+    last = max(i for i, turn in enumerate(chat) if messages.is_learned(turn))
+    return [messages.as_context(turn) for turn in chat[:last]], "" if is_alone else chat[last]["content"]
+
+
+def _refuse_sentences(unused: dict[str, Any]) -> None:
+    """Without its facts a question cannot be answered, and RL would only reward guessing."""
+    for name, value in unused.items():
+        if isinstance(value, str) and _SENTENCE.search(value) and not _NOT_THE_QUESTION.search(name):
+            raise UserError(
+                f"the column {name!r} may hold a part of the question, and would be left out.\n"
+                "Name the question's columns in order, and then the answer's, as in --columns BODY QUESTION ANSWER"
+            )
+
+
+def _turns(row: dict[str, Any], columns: Columns, report: RowReport) -> tuple[str, list[Turn]]:
+    """The name of a row's layout, and its turns."""
+    if columns and all(name in row for name in columns):
+        return "/".join(columns), _named_prompt(row, columns[:-1], report) + _answer(row, columns[-1], report)
     messages.refuse_media(row)
-    chats = _finished(_chosen_and_rejected(row, names, report), row, system, report)
+    listed = next((name for name in _TURN_LISTS if not is_empty(row.get(name))), None)
+    if (names := _preference(row)) and not (listed and row[listed] == row[names[0]]):
+        return "/".join(names), _chosen_and_rejected(row, [], names, report)[0]
+    if listed:
+        return listed, _turn_list(row.pop(listed), report)
+    if names := _pair(row):
+        return "/".join(names), _exchange(row, *names, report)
+    if ask := next((name for name in PROMPTS if not is_empty(row.get(name))), None):
+        return ask, _prompt(row, ask, report)
+    raise Unusable("no question")
+
+
+def preference(row: dict[str, Any], columns: Columns, system: str, report: RowReport) -> tuple[list[Turn], list[Turn]]:
+    names = (columns[-2], columns[-1]) if columns else _preference(row)
+    if not (names and row.keys() >= set(columns)):
+        raise Unusable(f"no chosen and rejected reply: name them with --columns {COLUMNS['pair']}")
+    messages.refuse_media(row)
+    chats = _finished(_chosen_and_rejected(row, columns[:-2], names, report), row, system, report)
     chosen, rejected = (messages.checked(chat, report) for chat in chats)
     if chosen == rejected:
         raise Unusable("the chosen and the rejected reply are the same", lost=False)
@@ -135,7 +188,7 @@ def _pair(row: dict[str, Any]) -> tuple[str, str] | None:
 
 
 def _preference(row: dict[str, Any]) -> tuple[str, str] | None:
-    return next((names for names in _PREFERENCES if names[1] in row and _is_reply(row.get(names[0]))), None)
+    return next((names for names in PREFERENCES if names[1] in row and _is_reply(row.get(names[0]))), None)
 
 
 def _is_reply(value: Any) -> bool:
@@ -169,23 +222,38 @@ def _as_turns(value: Any, report: RowReport) -> list[Turn]:
     return _turn_list(items, report) if isinstance(items, list) and all(map(messages.is_turn, items)) else []
 
 
-def _exchange(row: dict[str, Any], ask: str, answer: str, report: RowReport, alone: bool = False) -> list[Turn]:
-    value = row.pop(answer)
-    prompt = _prompt(row, ask, report, alone)
-    value = _first_answer(value) if answer == "answers" else value
+def _exchange(row: dict[str, Any], ask: str, answer: str, report: RowReport) -> list[Turn]:
+    return _prompt(row, ask, report) + _answer(row, answer, report)
+
+
+def _answer(row: dict[str, Any], name: str, report: RowReport) -> list[Turn]:
+    value = row.pop(name)
+    if name == "answer" and isinstance(value, list) and value and all(isinstance(item, str) for item in value):
+        raise UserError("'answer' holds a list: name it 'answers' to learn the first, or 'response' to learn it whole")
+    return _replies(_first_answer(value) if name == "answers" else value, report)
+
+
+def _replies(value: Any, report: RowReport) -> list[Turn]:
     said = _as_turns(value, report)
     if isinstance(value, str) and said and said[0]["role"] != "assistant":  # a reply that quotes a conversation
         said = []
-    if answer == "answer" and isinstance(value, list) and value and all(isinstance(item, str) for item in value):
-        raise UserError(
-            "'answer' holds a list: name it 'answers' to learn the first, or 'response' to learn it as JSON"
-        )
-    return prompt + (said or [{"role": "assistant", "content": messages.reply(value, report)}])
+    return said or [{"role": "assistant", "content": messages.reply(value, report)}]
+
+
+def _named_prompt(row: dict[str, Any], asks: Columns, report: RowReport) -> list[Turn]:
+    """The columns that the user named, and no others, make the question."""
+    if len(asks) > 1:
+        texts = [messages.text(row.pop(name), report) for name in asks]
+        row[asks[0]] = "\n\n".join(text for text in texts if text.strip())
+    return _prompt(row, asks[0], report, alone=True)
 
 
 def _prompt(row: dict[str, Any], ask: str, report: RowReport, alone: bool = False) -> list[Turn]:
     """The turns up to the question. Unless it is to stand `alone`, the keys that belong with it are joined to it."""
     value = row.pop(ask)
+    if isinstance(request := messages.parsed(value), dict) and "messages" in request:  # OpenAI's, with its tools
+        value = request.pop("messages")
+        row |= request
     if turns := _as_turns(value, report):
         return [messages.as_context(turn) for turn in turns]
     if ask != "input" and isinstance(value, list) and len(value) > 1 and isinstance(value[0], str):
@@ -229,7 +297,9 @@ def _first_answer(value: Any) -> Any:
     return value
 
 
-def _chosen_and_rejected(row: dict[str, Any], names: tuple[str, str], report: RowReport) -> list[list[Turn]]:
+def _chosen_and_rejected(
+    row: dict[str, Any], asks: Columns, names: tuple[str, str], report: RowReport
+) -> list[list[Turn]]:
     """Two whole conversations, in which the replies that they share are only context."""
     chosen, rejected = (
         messages.transcript(value)
@@ -246,15 +316,20 @@ def _chosen_and_rejected(row: dict[str, Any], names: tuple[str, str], report: Ro
             shared, rejected = last + 1, chosen[: last + 1] + rejected
         prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
     else:
-        asks = (*_TURN_LISTS, "instruction", "prompt", "question", "query", "q", "input")
-        if (ask := next((name for name in asks if not is_empty(row.get(name))), None)) is None:
+        keys = asks or (*_TURN_LISTS, *PROMPTS)
+        if (ask := next((name for name in keys if not is_empty(row.get(name))), None)) is None:
             raise Unusable("no question")
         if ask in _TURN_LISTS:
             prompt = _turn_list(row.pop(ask), report)
         elif prompt := messages.transcript(row[ask]):
             del row[ask]
         else:
-            prompt = _prompt(row, ask, report)
-        while prompt and prompt[-1]["role"] == "assistant":  # the two replies stand in for this one
-            prompt.pop()
+            prompt = _named_prompt(row, asks, report) if asks else _prompt(row, ask, report)
+        prompt = _without_last_replies(prompt)  # the two replies stand in for them
     return [[*map(messages.as_context, prompt), *replies] for replies in (chosen, rejected)]
+
+
+def _without_last_replies(chat: list[Turn]) -> list[Turn]:
+    while chat and chat[-1]["role"] == "assistant":
+        chat = chat[:-1]
+    return chat

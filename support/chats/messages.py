@@ -24,7 +24,8 @@ _MEDIA = ("image", "images", "image_url", "image_path", "video", "videos", "audi
 # The types of content parts. A list with none of them is data, such as the entities that a reply names.
 TEXT_PARTS = ("text", "input_text", "output_text")
 REASONING_PARTS = ("thinking", "reasoning")
-_OTHER_PARTS = (*_MEDIA, "input_image", "input_audio", "file", "input_file", "document", "tool_use", "tool_result")
+_OTHER_PARTS = (*_MEDIA, "input_image", "input_audio", "file", "input_file", "document", "tool_result")
+_CALL_PARTS = ("tool_call", "tool_use", "function_call")
 
 # The keys that say whether a reply is to be learned, and the ways of writing no and yes. `masked` says the opposite.
 _MARKS = "label weight loss_weight loss_scale loss loss_mask train training trainable kto_tag masked".split()
@@ -62,7 +63,9 @@ def turn(value: dict[Any, Any], report: RowReport) -> Turn:
     pieces = [piece for some in (content, spans) if isinstance(some, list) for piece in some]
     if any(isinstance(piece, dict) and is_marked_bad(tables.lower(piece)) for piece in pieces):
         learned = False
-    if isinstance(content, list) and (key == "parts" or all(_keys(part) == {"text"} for part in content)):
+    if isinstance(content, list) and content and all(_type(part) == "tool_result" for part in content):  # Anthropic's
+        role, said = "tool", "\n".join(text(take(part, *_CONTENT), report) for part in map(tables.lower, content))
+    elif isinstance(content, list) and (key == "parts" or all(_keys(part) == {"text"} for part in content)):
         said = _parts(content, report)  # Gemini's and Bedrock's have no type
     else:
         said = reply(content, report) if role == "assistant" else text(content, report)
@@ -188,9 +191,12 @@ def parsed(value: Any) -> Any:
         return value
 
 
+def _type(part: Any) -> Any:
+    return tables.lower(part).get("type") if isinstance(part, dict) else None
+
+
 def _has_parts(items: list[Any]) -> bool:
-    types = (tables.lower(item).get("type") for item in items if isinstance(item, dict))
-    return any(kind in (*TEXT_PARTS, *REASONING_PARTS, *_OTHER_PARTS) for kind in types)
+    return any(_type(item) in (*TEXT_PARTS, *REASONING_PARTS, *_CALL_PARTS, *_OTHER_PARTS) for item in items)
 
 
 def _parts(parts: list[Any], report: RowReport) -> str:
@@ -203,6 +209,9 @@ def _parts(parts: list[Any], report: RowReport) -> str:
             report.warn("a content part that is reasoning, and is ignored")
             continue
         key = next((key for key in _CONTENT if fields.get(key) is not None), None)
+        if kind in _CALL_PARTS:  # the call is the part itself, or stands inside it
+            texts.append(_tool_call(parsed(take(fields, kind, *_CONTENT)) or fields, report))
+            continue
         if key is None or kind not in TEXT_PARTS:
             raise Unusable("content that is not text, such as an image")
         texts.append(written(fields.pop(key)))

@@ -1,32 +1,47 @@
 """What one row cannot tell, and its whole file can. The rows are rewritten to say plainly what they mean."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from support import UserError
-from support.chats import messages
+from support.chats import layouts, messages
 from support.chats.row_report import is_empty
 from support.files import tables
 
 Row = dict[str, Any]
 
-_ANSWERS = ("answer", "answerkey", "output", "response", "completion")
+_ANSWERS = ("ground_truth", "answer", "answerkey", "output", "response", "completion", "target", "gold", "label")
 _POINTER = re.compile(r"\(?([a-z]|\d+)(?:\.0)?[.)]?")  # how an answer points at a choice: 1, b or (b)
 
 
-def rewrite(rows: list[Row], columns: list[str]) -> None:
+def rewrite(rows: list[Row], columns: list[str], kind: str) -> None:
+    if kind != "pair":
+        _spell_out_choices(rows, columns[-1] if columns else None)
     if "label" not in columns:
         _rename_categories(rows)
-    _spell_out_choices(rows, columns[-1] if columns else None)
+    for names in [columns[-2:]] if columns and kind == "pair" else layouts.PREFERENCES:
+        _remove_repeated_prompts(rows, columns[:1] or layouts.PROMPTS, names)
+
+
+def _remove_repeated_prompts(rows: list[Row], asks: Sequence[str], replies: Sequence[str]) -> None:
+    """Some files start both replies with the prompt. In a few rows that is chance, as when "Hello!" is said back."""
+    repeats = []
+    for row in rows:
+        prompt = next((row[name].strip() for name in asks if isinstance(row.get(name), str)), "")
+        if prompt and all(isinstance(row.get(name), str) and row[name].lstrip().startswith(prompt) for name in replies):
+            repeats.append((row, prompt))
+    for row, prompt in repeats if len(repeats) > len(rows) / 2 else []:
+        row.update({name: row[name].lstrip().removeprefix(prompt).lstrip() for name in replies})
 
 
 def _rename_categories(rows: list[Row]) -> None:
     """A `label` of 0 marks a bad reply, unless the labels count past 1, or only repeat another cell of their row."""
     labels = [(tables.key(row["label"]), row) for row in rows if not is_empty(row.get("label"))]
     counts_on = any(re.fullmatch(r"([2-9]|[1-9]\d+)(\.0)?", label) for label, _ in labels)
-    if counts_on or all(label in (tables.key(row.get(name)) for name in _ANSWERS) for label, row in labels):
+    if counts_on or all(label in (tables.key(row.get(name)) for name in _ANSWERS[:-1]) for label, row in labels):
         for _, row in labels:
-            row["label as a category"] = row.pop("label")
+            row["category label"] = row.pop("label")
 
 
 def _spell_out_choices(rows: list[Row], answer: str | None) -> None:

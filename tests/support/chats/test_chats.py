@@ -397,3 +397,90 @@ def test_a_folders_published_splits_are_kept_apart():
         assert chats.read(f"d/{name}.jsonl", split="validation") == []
     for split, expected in [("train", ["train"]), ("validation", ["validation"]), ("all", names)]:
         assert chats.read("d", split=split) == [chat("hi", name) for name in expected]
+
+
+def tasks(content, name="c.jsonl", **options):
+    Path(name).write_text(content if isinstance(content, str) else json.dumps(content), encoding="utf-8")
+    return chats.read_tasks(name, **options)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": chat("2+2?", "WRONG", "Again?", "0")},
+        {"messages": PROMPT, "answer": 0},
+        {"messages": [*PROMPT, GOOD], "ground_truth": ["0"]},
+        {"prompt": PROMPT, "answer": "0", "solution": "It takes some thought."},
+        {"prompt": PROMPT, "solution": "0"},
+        {"prompt": PROMPT, "label": 0},
+        {"prompt": PROMPT, "reward_model": {"style": "rule", "ground_truth": "0"}, "extra_info": {"answer": "x"}},
+        {"prompt": repr(PROMPT), "reward_model": "{'ground_truth': '0'}"},
+        {"problem": "Again?", "history": [["2+2?", "WRONG"]], "answer": "0", "level": "Level 1"},
+    ],
+)
+def test_a_task_is_a_prompt_and_its_answer(row):
+    assert tasks(row) == [(corrected()[:3], "0")]
+
+
+def test_prompts_alone_keep_their_order():
+    expected = [(chat("Question"), ""), (chat("b, c"), "")]
+    assert tasks("Question\r\n\r\nb, c\n", "c.txt") == tasks('prompt\nQuestion\n"b, c"\n', "c.csv") == expected
+    assert tasks(lines(chat("Question"), {"id": 2, "question": "b, c"})) == expected
+    assert tasks({"messages": PROMPT}) == [(corrected()[:3], "")]
+    assert tasks("q,a\nhi,2\n", "c.txt") == tasks({"q": "hi", "a": 2}, "c.txt") == [(chat("hi"), "2")]
+
+
+def test_no_part_of_a_question_is_dropped_unasked():
+    row = {"Story": "Ann has 4 jars.", "Question": "How many?", "Answer": 4}
+    with pytest.raises(UserError, match="'story' may hold a part of the question"):
+        tasks(row)
+    assert tasks(row, columns=list(row)) == [(chat("Ann has 4 jars.\n\nHow many?"), "4")]
+    assert tasks(row, columns=["question", "answer"]) == [(chat("How many?"), "4")]
+    assert tasks({"messages": chat("2+2?"), "label": 4}) == [(chat("2+2?"), "4")]
+    assert tasks({"question": "Legs?", "choices": [6, 8], "label": 0}) == [(chat("Legs?\n\n6\n8"), "6")]
+
+
+def test_more_layouts_of_pairs():
+    expected = [(corrected(), corrected("No."))]
+    read({"input": {"messages": PROMPT, "tools": []}, "preferred_output": [GOOD], "non_preferred_output": [BAD]})
+    assert chats.read_pairs("c.jsonl") == expected
+    Path("c.jsonl").write_text(lines({"ask": PROMPT, "good": "Four.", "bad": "No."}))
+    with pytest.raises(UserError, match="--columns PROMPT CHOSEN REJECTED"):
+        chats.read_pairs("c.jsonl")
+    assert chats.read_pairs("c.jsonl", columns=["ask", "good", "bad"]) == expected
+
+
+def test_a_prompt_that_the_file_repeats_is_not_part_of_the_reply():
+    row = {"prompt": "Hello!", "chosen": "Hello! Come in.", "rejected": "Hello! Go."}
+    assert read(row) == [chat("Hello!", "Come in.")]
+    assert chats.read_pairs("c.jsonl") == [(chat("Hello!", "Come in."), chat("Hello!", "Go."))]
+    assert read(lines(row, row | {"prompt": "Knock."}))[0] == chat("Hello!", "Hello! Come in.")
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "tool_call", "value": '{"name": "f", "arguments": {"x": 1}}'},
+        {"type": "tool_call", "tool_call": {"name": "f", "arguments": {"x": 1}}},
+        {"type": "tool_call", "function": {"name": "f", "arguments": '{"x": 1}'}},
+        {"type": "tool_use", "id": "1", "name": "f", "input": {"x": 1}},
+    ],
+)
+def test_a_part_may_be_a_tool_call(part):
+    call, result = '{"name": "f", "arguments": {"x": 1}}', {"type": "tool_result", "content": "2"}
+    assert read(chat("hi", [part])) == [chat("hi", call)]
+    [found] = read(chat("hi", [{"type": "text", "text": "Wait."}, part], [result], "Two."))
+    assert found[1]["content"] == f"Wait.\n{call}" and found[2] == {"role": "tool", "content": "2"}
+
+
+@pytest.mark.parametrize("reader", [chats.read, chats.read_pairs, chats.read_tasks])
+@pytest.mark.parametrize(
+    "mistake",
+    [{"path": None}, {"path": ["c.jsonl"]}, {"data": None}, {"encoding": 8}, {"encoding": "utf-9"}, {"split": "dev"}]
+    + [{"columns": columns} for columns in ("qa", 2, ["q"], ["q", "Q", "q"])],
+    ids=str,
+)
+def test_a_mistaken_argument_is_a_user_error(reader, mistake):
+    read({"prompt": "hi", "chosen": "yes", "rejected": "no"})
+    with pytest.raises(UserError):
+        reader(**{"path": "c.jsonl"} | mistake)

@@ -13,11 +13,11 @@ second network to give it. Group relative policy optimisation, or GRPO (Shao et 
 a group of replies to each prompt, and takes their mean reward, which depends only a little on any one of them.
 """
 
+import fractions
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import ClassVar
 
 import torch
@@ -25,7 +25,7 @@ from torch import Tensor
 
 from extras import _rollouts
 from extras.dpo import log_probs
-from extras.shared import post_training
+from extras.shared import numerals, post_training
 from model import GPT
 from support.cli.console import run_script
 from support.cli.settings import AUTO, Amount, Columns, Count, Encoding, File, Fraction, Paths, Positive
@@ -66,15 +66,22 @@ def derive(args: Settings, prompts: int, width: int, devices: int = 1, imported:
     return derive_rates(args.fill(lr=5e-6) if imported else args, width, scale=0.06, imported=imported)
 
 
-def last_number(text: str) -> Decimal | None:
-    """1234.5 from "It costs $1,234.50.", and -3 from "It is -3", but 3 from "5-3"."""
-    found = re.findall(r"(?:(?<![\w)])-)?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?", text)
-    return Decimal(found[-1].replace(",", "")) if found else None
+def last_number(text: str) -> fractions.Fraction | None:
+    """The last number, or the one that \\boxed{} or #### marks: 3/4 from "It is 0.75.", but None from "5\\sqrt{2}"."""
+    formulas = numerals.formulas([text, *numerals.marked(text)][-1])
+    return numerals.value(formulas[-1]) if formulas else None
+
+
+def answer_value(answer: str) -> fractions.Fraction | None:
+    """What an answer is worth, if it marks one number, or has just one in its last sentence that has any."""
+    sentences = [text for text in re.split(r"[.!?]\s|。|\n(?=[A-Z])", answer) if numerals.formulas(text)]
+    values = {numerals.value(f) for text in numerals.marked(answer) or sentences[-1:] for f in numerals.formulas(text)}
+    return values.pop() if len(values) == 1 else None
 
 
 def same_last_number(question: str, reply: str, answer: str) -> float:
     """The default reward. It says nothing about how to get there: the model must find that working pays."""
-    return float(last_number(reply) is not None and last_number(reply) == last_number(answer))
+    return float(answer_value(answer) is not None and last_number(reply) == answer_value(answer))
 
 
 def advantages(rewards: Tensor) -> Tensor:
@@ -121,7 +128,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = args.fill(max_tokens=min(256, (args.context or model.config.context) // 2))
     train, val, context = post_training.split_tasks(chats, tok, args, model.config.context)
     if not args.reward:
-        post_training.check_answers([last_number(task.answer) is not None for task in train + val])
+        post_training.check_answers([answer_value(task.answer) is not None for task in train + val])
     args = post_training.sized(args, context, args.group, model.config, machine)
     args = derive(args, len(train), model.config.width, machine.world, tok.imported)
     model, run = fine_tuning.start(model, tok, args, machine, sources, resumed)

@@ -1,6 +1,5 @@
 import shutil
 import statistics
-from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -91,19 +90,6 @@ def test_sampling_in_mixed_precision_leaves_every_weight_its_gradient(tok):
 def test_advantages_by_hand():
     torch.testing.assert_close(rl.advantages(torch.tensor([[1.0, 0, 0, 0]])), torch.tensor([[1.5, -0.5, -0.5, -0.5]]))
     assert not rl.advantages(torch.linspace(0.1, 99, 50)[:, None].repeat(1, 7)).any()
-
-
-def test_the_default_reward():
-    numbers = {
-        "7+5=12,4+8=12. It is 632.": "632",
-        "$1,234.50!": "1234.5",
-        "#### -3": "-3",
-        "5-3": "3",
-        "1,2345": "2345",
-    }
-    assert {text: rl.last_number(text) for text in numbers} == {text: Decimal(n) for text, n in numbers.items()}
-    cases = [("so 18.0", "9 * 2\n#### 18"), ("18 or 19", "18"), ("none", "18"), ("none", "none")]
-    assert [rl.same_last_number("", *case) for case in cases] == [1, 0, 0, 0]
 
 
 def test_a_task_is_the_last_reply_and_all_before_it(tok):

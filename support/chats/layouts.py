@@ -1,7 +1,7 @@
 """The layouts that a row of chat data comes in, and the conversation that each stands for."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from support import UserError
@@ -56,7 +56,7 @@ _UNREAD = {
 
 def fits(keys: Collection[str], columns: Columns, kind: str) -> bool:
     """Whether a row or a header with these keys can be read as this kind: a "chat", a "pair" or a "task"."""
-    known = [columns] if columns else [*_PAIRS, *PREFERENCES]
+    known: list[Sequence[str]] = [columns] if columns else [*_PAIRS, *PREFERENCES]
     if kind == "task" and not columns and "instances" not in keys:
         known += [[name] for name in PROMPTS]
     return any(name in keys for name in _TURN_LISTS) or any(all(name in keys for name in some) for some in known)

@@ -89,13 +89,16 @@ def _read(
     if split not in ("train", "validation", "all"):
         raise UserError(f'split must be "train", "validation" or "all", not {split!r}')
     name = files.shareable(str(path), keep_path=True)
-    if split == "validation" and not os.path.isdir(os.path.expanduser(path)):
+    is_folder = os.path.isdir(os.path.expanduser(path))
+    if split == "validation" and not is_folder:
         return []
-    sources = files.search([str(path)], Path(data), [], skipped := SkipReport())
+    documents = (".pdf", ".docx", ".epub") if is_folder else ()  # unlike an archive, these hold no chats to lose
+    sources = files.search([str(path)], Path(data), [], skipped := SkipReport(), documents)
     splits = [inside and files.published_split(file, Path(path).expanduser()) or "train" for file, inside in sources]
     if split == "validation" and split not in splits:
         return []
     skipped.print_new()
+    skipped.check([file for file, _ in sources], allow_skips)
     found: list[_T] = []
     report, unknown = RowReport(), []
     for (file, in_folder), belongs in zip(sources, splits, strict=True):

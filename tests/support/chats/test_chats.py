@@ -484,3 +484,13 @@ def test_a_mistaken_argument_is_a_user_error(reader, mistake):
     read({"prompt": "hi", "chosen": "yes", "rejected": "no"})
     with pytest.raises(UserError):
         reader(**{"path": "c.jsonl"} | mistake)
+
+
+def test_an_archive_in_a_folder_is_lost_and_a_document_is_not():
+    Path("d").mkdir()
+    read(HI, "d/known.jsonl")
+    Path("d/manual.pdf").write_bytes(b"%PDF" * 99)
+    assert chats.read("d") == [HI]
+    Path("d/more.zip").write_bytes(b"PK" * 99)
+    with pytest.raises(UserError, match="more.zip"):
+        chats.read("d")

@@ -25,12 +25,13 @@ def test_json_that_holds_columns(table):
 
 def test_whole_numbers_that_were_stored_as_floats():
     pq.write_table(pa.table({"q": ["a", "b", "c"], "a": [9.0, 2.5, None]}), "c.parquet")
-    assert chats.read("c.parquet") == [chat("a", "9"), chat("b", "2.5")]
+    assert chats.read("c.parquet", allow_skips=True) == [chat("a", "9"), chat("b", "2.5")]
 
 
 @pytest.mark.parametrize("writer", [pa.ipc.new_stream, pa.ipc.new_file])
 def test_a_folder_saved_by_datasets(writer):
     Path("saved").mkdir()
+    Path("saved/dataset_info.json").write_text("{}")
     Path("saved/state.json").write_text('{"_data_files": [{"filename": "data.arrow"}]}')
     with writer("saved/data.arrow", pa.table(COLUMNS).schema) as file:
         file.write(pa.table(COLUMNS))
@@ -47,7 +48,7 @@ def test_a_workbook(capsys, monkeypatch):
     for row in [["Our FAQ"], [], ["Question", "Answer"], ["a", 9.0], [], ["b", datetime.date(2024, 1, 2)], ["c"]]:
         sheet.append(row)
     book.save("c.xlsx")
-    assert chats.read("c.xlsx") == [chat("a", "9"), chat("b", "2024-01-02")]
+    assert chats.read("c.xlsx", allow_skips=True) == [chat("a", "9"), chat("b", "2024-01-02")]
     said = capsys.readouterr().err
     assert "without the header: 1" in said and "sheet FAQ, row 7" in said
     with pytest.raises(UserError, match="no header with x and y"):

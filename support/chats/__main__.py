@@ -16,7 +16,7 @@ def main() -> None:
     parser = arguments.Parser(__doc__)
     add = parser.add_argument
     add("files", nargs="+", metavar="FILE")
-    add("--columns", nargs=2, metavar=("QUESTION", "ANSWER"), help="the two columns or keys to learn from")
+    add("--columns", nargs="+", metavar="NAME", help="the question's columns or keys, and then the answer's")
     add("--system", metavar="TEXT", help="the system text of the chats that have none")
     add("--encoding", type=arguments.encoding, help="of files that are not Unicode, such as cp1252")
     add("--allow-skips", action="store_true", help="go on when over a tenth of the rows cannot be used")

@@ -19,8 +19,12 @@ QUOTE = 2400  # the most characters that are quoted of a section
 _TEXT = re.compile(r"\S")
 _ENDS = [re.compile(end) for end in (r"""[.?!]["'”’)]*\s|[。？！]""", r"\n", r"\s")]  # of a sentence, a line, a word
 _LIKE_A_HEADING = re.compile(r"(\*\*[^*]+\*\*:?|.{1,200}[?？])\s*")  # a line in bold, or a question
-# A line of a table of contents, which matches questions and answers none; a link's address; and a table's rule.
-_NOT_EMBEDDED = re.compile(r"^[-*+\d. \t]+\[.*\]\(#\S*\)$|(?<=\])\([^)\s]*\)|[-=]{3,}", re.MULTILINE)
+_NOT_WORDS = re.compile(
+    r"^[-*+\d. \t]+\[.*\]\(#\S*\)$"  # a line of a table of contents, which matches questions and answers none
+    r"|\[?!\[[^]]*\]\S*|(?<=\])\([^)\s]*\)|</?(a|img|h[1-6])\b[^<>]*>"  # a picture, a link's address, and their HTML
+    r"|[-=]{3,}",  # the rule under a table's header
+    re.MULTILINE,
+)
 
 
 class Passage(NamedTuple):
@@ -48,13 +52,16 @@ class _Block(NamedTuple):
 def split(text: str, length: int = LENGTH) -> Iterator[Passage]:
     """Passages of `length` characters at most. A heading or a short block joins the next, and a long one is cut."""
     blocks, start, size = list(_blocks(text)), 0, 0
+    title = ""  # of a long document. It would make hundreds of passages alike, so it is not embedded
+    if len(blocks) > 100 and (top := blocks[-1].headings[:1]) and top == blocks[len(blocks) // 4].headings[:1]:
+        title = top[0][2] + "\n\n"
     for end, block in enumerate(blocks, 1):
         size += 0 if block.is_heading() else len(block.text)
         if end == len(blocks) or size >= length // 4 or (size and blocks[end].is_heading()):
             first, section = blocks[start], _section(blocks, start, end)
             for line, piece in _cut("".join(block.text for block in blocks[start:end]), length, first.line):
-                above = (first.above() if line == first.line else block.above()) + first.header
-                yield Passage(line, piece.strip(), _NOT_EMBEDDED.sub("", above + piece).strip() or piece, section)
+                above = (first.above() if line == first.line else block.above()).removeprefix(title) + first.header
+                yield Passage(line, piece.strip(), _NOT_WORDS.sub("", above + piece).strip() or piece, section)
             start, size = end, 0
 
 
@@ -77,7 +84,8 @@ def _blocks(text: str) -> Iterator[_Block]:
     for start, end in itertools.pairwise(sorted(starts)):
         whole = "".join(lines[start:end])
         if level := levels.get(start):
-            headings = (*(above for above in headings if above[0] < level), (level, start + 1, whole.strip()[:200]))
+            title = " ".join(_NOT_WORDS.sub("", whole).split())[:200]
+            headings = (*(above for above in headings if above[0] < level), (level, start + 1, title))
         for line, piece in _cut(whole, len(whole) if len(whole) <= QUOTE else LENGTH, start + 1):
             yield _Block(line, piece, headings, headers.get(start, ""))
 

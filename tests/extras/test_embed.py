@@ -362,6 +362,15 @@ def test_a_quote_holds_code_whole_and_a_table_of_contents_is_not_searched():
     assert found[0].embedded == "# Guide"
 
 
+def test_a_passage_is_embedded_under_its_headings_without_badges_or_a_long_documents_title():
+    title = "# Larder " + "[![Tests](https://example.org/badge.svg)][1] " * 9 + "\n\n"
+    for sections, above in ((2, "# Larder\n\n"), (60, "")):
+        assert (
+            list(passages.split(title + "## Cats\n\nThey sit.\n\n" * sections))[-1].embedded
+            == above + "## Cats\n\nThey sit."
+        )
+
+
 def test_bm25_is_its_formula_and_hybrid_finds_a_part_number(models, capsys):
     rows = [ranking.words(text) for text in TEXTS]
     mean, wanted, most = np.mean([len(row) for row in rows]), np.zeros(len(rows)), 0

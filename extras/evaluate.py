@@ -122,8 +122,10 @@ def _readings(row: dict[str, Any]) -> dict[str, _Question]:
         prompt = f"{row['ctx_a']} {(row['ctx_b'] or '').capitalize()}" if "ctx_a" in row else str(row["ctx"])
         prompt = f"{row['activity_label']}: {prompt}" if row.get("activity_label") else prompt
         prompt, texts = _without_tags(files.clean(prompt)), [_without_tags(text) for text in texts]
+    elif asked := row.get("stem") or row["question"]:
+        prompt = files.clean(f"Question: {asked}\nAnswer:")
     else:
-        prompt = files.clean(f"Question: {row.get('stem') or row['question']}\nAnswer:")
+        raise UserError("its question is empty")
     return {way: _Question(prompt, texts, place) for way, place in places.items()}
 
 

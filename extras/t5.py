@@ -13,6 +13,7 @@ from __future__ import annotations
 import json
 import math
 import re
+import statistics
 import time
 from argparse import Namespace
 from collections import Counter
@@ -191,7 +192,7 @@ def _fit(t5: Pretrained, pairs: list[_Pair], args: Namespace) -> None:
     optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
     torch.manual_seed(hash((args.seed, t5.mesh.rank)))  # dropout must be alike in the processes that share a model
     shuffler, waiting = torch.Generator().manual_seed(args.seed), list[int]()
-    losses, saved_at = [], time.monotonic()
+    losses, tenth, saved_at = [], math.ceil(args.steps / 10), time.monotonic()
     for step in progress(iterable=range(args.steps), unit="step"):
         while len(waiting) < args.batch:
             waiting += torch.randperm(len(pairs), generator=shuffler).tolist()
@@ -203,9 +204,10 @@ def _fit(t5: Pretrained, pairs: list[_Pair], args: Namespace) -> None:
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss)
-        if len(losses) >= args.steps / 10 or step + 1 == args.steps:
-            note(f"step {step + 1:,}: loss {sum(losses) / len(losses):.4f}")
-            losses = []
+        if len(losses) % tenth == 0 or step + 1 == args.steps:
+            note(f"step {step + 1:,}: loss {(recent := statistics.mean(losses[-tenth:])):.4f}")
+            if recent > 2 * losses[0] + 1:
+                raise UserError(f"the loss rose from {losses[0]:.2f} to {recent:.2f}: try a lower --lr")
         if t5.mesh.any([time.monotonic() - saved_at > 180])[0]:  # a long run that is stopped leaves something to use
             t5.save(args.out)
             saved_at = time.monotonic()

@@ -155,6 +155,11 @@ def test_an_answer_among_numeric_choices_is_read_one_way_or_refused(answers, pla
             evaluate._read_questions(path, None, Path("data"))
 
 
+def test_an_empty_question_is_named():
+    with pytest.raises(UserError, match="line 1: its question is empty"):
+        evaluate.main(["none.pt", "--choices", write_rows("q.jsonl", [arc(1)[0] | {"question": None}])])
+
+
 @pytest.mark.parametrize(("row", "says"), [({"label": ""}, "names none"), ({"endings": ["a"]}, "two or more")])
 def test_a_broken_question_is_named_by_its_line(row, says):
     with pytest.raises(ValueError, match=f"q.jsonl, line 2: .*{says}"):

@@ -260,9 +260,11 @@ def test_a_mistake_gets_one_short_message(tiny, flags, says, capsys):
     assert says in refused(t5.main, flags.split(), capsys) and not Path("new").exists()
 
 
-def test_a_run_that_diverges_saves_nothing(tiny):
-    with pytest.raises(ValueError, match="not finite"):
-        t5.main(["finetune", tiny["gated"], "--chats", write_chats("c.jsonl", TAUGHT), "--out", "x", "--lr", "1e30"])
+@pytest.mark.parametrize(("lr", "says"), [("1e30", "not finite"), ("10", "the loss rose")])
+def test_a_run_that_diverges_saves_nothing(tiny, lr, says):
+    flags = ["--chats", write_chats("c.jsonl", TAUGHT), "--out", "x", "--steps", "3", "--lr", lr]
+    with pytest.raises(ValueError, match=says):
+        t5.main(["finetune", tiny["gated"], *flags])
     assert not list(Path("x").iterdir())
 
 

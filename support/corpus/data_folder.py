@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import json
 import os
@@ -14,13 +15,14 @@ import numpy as np
 
 from support import UserError, files
 from support.cli.console import note
-from support.corpus import sources, tokenizing, vocabulary
+from support.corpus import held_out, sources, tokenizing, vocabulary
 from support.corpus.documents import passages
 from support.corpus.sources import Text
 from support.files.disk import check_replaceable
+from support.files.skip_report import SkipReport
 from tokenizer import Tokenizer
 
-_FORMAT, _TOKENS_FORMAT = 2, 1
+FORMAT, _TOKENS_FORMAT = 3, 1
 _FILES = ("corpus.json", "tokenizer.json", "train.bin", "val.bin")
 _HEADER = 128  # bytes of JSON before a token file's ids
 _SAMPLE = 6_000_000  # characters that the tokenizer learns from, at most
@@ -66,7 +68,7 @@ def read_about(data: Path) -> dict[str, Any] | None:
         about: dict[str, Any] = json.loads((data / "corpus.json").read_bytes())
     except (FileNotFoundError, ValueError):
         return None
-    if about["flatgpt_corpus"] > _FORMAT:
+    if about["flatgpt_corpus"] > FORMAT:
         raise UserError(f"{data} was written by a newer flatgpt: update this one, or choose another --data")
     return upgraded(about)
 
@@ -77,10 +79,20 @@ def write_about(data: Path, about: dict[str, Any]) -> None:
 
 
 def upgraded(about: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 listed every file, and had no joint digest."""
+    """Version 1 listed every file, and had no joint digest. Versions 1 and 2 kept a URL's query."""
     if about["flatgpt_corpus"] == 1:
-        return about | {"flatgpt_corpus": _FORMAT} | sources.summary(about["sources"])
-    return about
+        about = about | {"flatgpt_corpus": 2} | sources.summary(about["sources"])
+    return about | {"recipe": shareable_recipe(about["recipe"], keep_path=True)}
+
+
+def shareable_recipe(recipe: dict[str, Any], keep_path: bool) -> dict[str, Any]:
+    """The data flags, with `files.shareable` applied to every name in them."""
+    lists = {
+        flag: [files.shareable(name, keep_path) for name in recipe[flag]]
+        for flag in ("text", "val_text")
+        if recipe[flag]
+    }
+    return recipe | lists | {"tokenizer": files.shareable(recipe["tokenizer"], keep_path)}
 
 
 def made_from(about: dict[str, Any]) -> list[Any]:
@@ -95,19 +107,23 @@ def build(data: Path, plan: dict[str, Any], texts: dict[str, Text], tok: Tokeniz
         for stale in data.glob(f".{name}*.flatgpt-partial"):  # from a run that was killed
             stale.unlink()
     edit = vocabulary.edited(data, read_about(data), tok)
-    recipe, found = plan["recipe"], _first_pass(texts, plan["recipe"])
-    about: dict[str, Any] = {"flatgpt_corpus": _FORMAT, "learned": None} | plan
+    recipe, (found, held) = plan["recipe"], _first_pass(texts, plan)
+    about: dict[str, Any] = {"flatgpt_corpus": FORMAT, "learned": None} | plan
     if tok is None:
         about["learned"] = [recipe["tokenizer"], recipe["vocab"] or vocabulary.default_size(found.size)]
         tok = vocabulary.learn(found.sample, *about["learned"])
     about |= {"bytes": found.size, "opening": tokenizing.opening(found), "tokenizer": vocabulary.fingerprint(tok)}
     about.setdefault("chat", tok.spec["chat"])
-    about["id"] = hashlib.sha256(json.dumps([about["tokenizer"], made_from(about)]).encode()).hexdigest()[:32]
+    identity = [about["tokenizer"], made_from(about), about.get("code_digest"), tok.encode("".join(found.sample[:1]))]
+    about.setdefault("id", hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32])
 
     with files.replacing(data / "train.bin") as train, files.replacing(data / "val.bin") as val:
-        about["tokens"] = _write_tokens(tok, texts, about, train, val)
-        if any(plan[key] != about[key] for key in ("bytes", "tokens") if key in plan):
-            raise UserError("this run's files no longer give the same text: find its tokens with --data")
+        about |= _write_tokens(tok, texts, found.split, held, about, train, val)
+        if any(plan[key] != about[key] for key in ("bytes", "tokens", "encoding_digest") if key in plan):
+            raise UserError(
+                "this run's files no longer give the same tokens: find its tokens with --data, "
+                "or undo any edit of Tokenizer.encode"
+            )
     with files.replacing(data / "tokenizer.json") as file:
         file.write(json.dumps(tok.spec | edit).encode())
     write_about(data, about)
@@ -120,40 +136,71 @@ def build(data: Path, plan: dict[str, Any], texts: dict[str, Text], tok: Tokeniz
     return corpus
 
 
-def _first_pass(texts: dict[str, Text], recipe: dict[str, Any]) -> tokenizing.FirstPass:
-    """Read everything once, so that all notes and mistakes come before the long work."""
-    train, val = texts["train"], texts["val"]
-    most = max(_SAMPLE, 100 * (recipe["vocab"] or 0))
-    found = tokenizing.first_pass(passages(train.sources, recipe, train.report), most, hold_out=not val.sources)
+def is_still_right(there: Corpus, plan: dict[str, Any], texts: dict[str, Text]) -> bool:
+    """Whether today's readers, split and `Tokenizer.train` would give the tokens that an earlier release wrote."""
+    found, _ = _first_pass(texts, plan)
+    if found.size != there.about["bytes"]:
+        return False
+    if found.split:
+        before = copy.copy(found.split)
+        before.skips_copies = False
+        text = enumerate(passages(texts["train"].sources, plan["recipe"]))
+        if any(found.split.side(number, passage) != before.side(number, passage) for number, (_, passage) in text):
+            return False
+    learned = there.about["learned"]
+    return not learned or vocabulary.learn(found.sample, *learned).token_bytes == there.tokenizer.token_bytes
+
+
+def _first_pass(texts: dict[str, Text], plan: dict[str, Any]) -> tuple[tokenizing.FirstPass, set[int]]:
+    """Read everything once, so that all notes and mistakes come before the long work. The set is for `held_out`."""
+    train, val, recipe = texts["train"], texts["val"], plan["recipe"]
+    held = held_out.fingerprints(passages(val.sources, recipe | {"limit": None}, val.report))
+    val.check_and_print()
+    if recipe["val_text"] and not held:
+        raise UserError(f"there is no text in {', '.join(recipe['val_text'])}")
+    skips_copies = plan["flatgpt_corpus"] >= 3  # an earlier run goes on with the text that it began with
+    held = held if skips_copies else set()
+    text = held_out.without(held, passages(train.sources, recipe, train.report), train.report)
+    found = tokenizing.first_pass(text, max(_SAMPLE, 100 * (recipe["vocab"] or 0)), hold_out=not val.sources)
     train.check_and_print()
     if found.size < 20:
-        where = ", ".join(recipe["text"] or ["the library"])
-        raise UserError(f"there is {'too little' if found.size else 'no'} text in {where}")
-    val_size = sum(len(passage) for _, passage in passages(val.sources, recipe | {"limit": None}, val.report))
-    val.check_and_print()
-    if recipe["val_text"] and not val_size:
-        raise UserError(f"there is no text in {', '.join(recipe['val_text'])}")
+        problem = f"there is {'too little' if found.size else 'no'} text in {sources.described(recipe)}"
+        remedy = " to train on, besides what is held out: give --text and --val-text different texts, or only --text"
+        raise UserError(problem + remedy * bool(held))
+    if found.split:
+        found.split.skips_copies = skips_copies
     if recipe["text"] and not recipe["limit"]:
         train.report.print_read(source.path for source in train.sources)
-    return found
+    return found, held
 
 
 def _write_tokens(
-    tok: Tokenizer, texts: dict[str, Text], about: dict[str, Any], train: IO[bytes], val: IO[bytes]
-) -> dict[str, int]:
-    """Write both token files, and return their lengths in tokens."""
+    tok: Tokenizer,
+    texts: dict[str, Text],
+    split: held_out.Split | None,
+    held: set[int],
+    about: dict[str, Any],
+    train: IO[bytes],
+    val: IO[bytes],
+) -> dict[str, Any]:
+    """Write both token files, and return what corpus.json keeps of them."""
     recipe, dtype = about["recipe"], "<u2" if len(tok) <= 65_536 else "<u4"
     header = json.dumps({"flatgpt_tokens": _TOKENS_FORMAT, "dtype": dtype, "id": about["id"]}).ljust(_HEADER).encode()
     train.write(header)
     val.write(header)
-    share = 0 if texts["val"].sources else tokenizing.held_out_share(about["bytes"])
-    tokenizing.write(tok, passages(texts["train"].sources, recipe), dtype, train, val, share, about["bytes"])
+    text = held_out.without(held, passages(texts["train"].sources, recipe), SkipReport())
+    if copies := tokenizing.write(tok, text, dtype, train, val, split, about["bytes"]):
+        note(f"{held_out.COPIES}: {copies:,}")
     tokenizing.write(tok, passages(texts["val"].sources, recipe | {"limit": None}), dtype, val, val)
     item = np.dtype(dtype).itemsize
-    if val.tell() == _HEADER:  # too short a text for any passage to be drawn: its last tenth is held out
-        train.flush()
+    train.flush()
+    if val.tell() == _HEADER:  # too few different passages for any to be drawn: the last tenth is held out
+        if split and split.repeated:
+            note("this text only repeats itself, so the validation loss shows how well it is learned by heart")
         ids = np.fromfile(train.name, dtype, offset=_HEADER)
         cut = max(1, len(ids) - 1 - len(ids) // 10)
         val.write(ids[:1].tobytes() + ids[cut:].tobytes())
         train.truncate(train.seek(_HEADER + cut * item))
-    return {"train": (train.tell() - _HEADER) // item, "val": (val.tell() - _HEADER) // item}
+    tokens = {"train": (train.tell() - _HEADER) // item, "val": (val.tell() - _HEADER) // item}
+    start = np.fromfile(train.name, dtype, min(tokens["train"], vocabulary.CHECKED), offset=_HEADER)
+    return {"tokens": tokens, "encoding_digest": vocabulary.encoding_digest(tok, start)}

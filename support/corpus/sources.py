@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import importlib.util
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,13 +12,12 @@ from typing import Any
 
 from support import UserError, demo, files
 from support.cli.console import note, progress
-from support.files import converting, tables
+from support.files import converting
 from support.files.finding import search
 from support.files.skip_report import SkipReport
 
 _LISTED = 100  # a record goes into every checkpoint, so beyond this many files it keeps only their joint digest
 _LIBRARIES = converting.LIBRARIES | {".xlsx": ("openpyxl",)}
-_HELD_OUT_NAMES = {"test", "val", "valid", "validation", "dev", "eval"}
 
 
 @dataclass
@@ -29,6 +27,7 @@ class Text:
     sources: list[files.Source]
     report: SkipReport = field(default_factory=SkipReport)
     allow_skips: bool = False
+    digests: dict[Path, str] = field(default_factory=dict)
 
     def check_and_print(self) -> None:
         """Say what was left out, and stop if too much of it was lost."""
@@ -36,9 +35,9 @@ class Text:
         self.report.check((source.path for source in self.sources), self.allow_skips)
 
 
-def find(names: Sequence[str], data: Path, avoid: Sequence[Path] = ()) -> Text:
+def find(names: Sequence[str], data: Path, avoid: Sequence[Path] = (), allow_skips: bool = False) -> Text:
     """One PDF in a folder of notes should not demand a library, so without one it is skipped like any other file."""
-    text = Text([])
+    text = Text([], allow_skips=allow_skips)
     for source in search(names, data, avoid, text.report, also=converting.LIBRARIES):
         needed = _LIBRARIES.get(converting.format_of(source.path), ()) if source.in_folder else ()
         if missing := [converting.PACKAGES.get(name, name) for name in needed if not importlib.util.find_spec(name)]:
@@ -48,47 +47,69 @@ def find(names: Sequence[str], data: Path, avoid: Sequence[Path] = ()) -> Text:
     return text
 
 
-def gather(recipe: dict[str, Any], data: Path, out: Path) -> dict[str, Text]:
-    """The training text and the validation text that the flags name."""
+def gather(recipe: dict[str, Any], data: Path, out: Path, allow_skips: bool = False) -> dict[str, Text]:
+    """The training text and the validation text that the flags name. No file is in both, nor a copy of one."""
     if recipe["text"]:
-        train = find(recipe["text"], data, [out])
+        train = find(recipe["text"], data, [out], allow_skips)
     else:
         note("no --text: learning from the source of Python's standard library")
         train = Text([files.Source(path, True) for path in demo.library_files()])
-    val = find(recipe["val_text"] or [], data, [out])
-    if val.sources:
-        held_out = {source.path.resolve() for source in val.sources}  # it may lie in the training folder
-        rest = [source for source in train.sources if source.path.resolve() not in held_out]
-        if train.sources and not rest:
-            note("--val-text is the training text itself, so the validation loss will flatter the model")
-        train.sources = rest or train.sources
-    count_held_out_splits(train)
+    val = find_held_out(recipe["val_text"] or [], data, [out], allow_skips)
+    splits = _splits(train, recipe["text"] or [], data)
+    if not recipe["val_text"] and "validation" in splits.values():
+        val.sources = [source for source in train.sources if splits[source] == "validation"]
+        note(f"scoring on the validation split: {', '.join(path.name for path, _ in val.sources)[:200]}")
+        splits = {source: split for source, split in splits.items() if split != "validation"}
+    _keep(train, splits, (None, "train"))
+    seen: set[str] = set()
+    for text in (val, train):
+        for path, _ in progress(iterable=text.sources, desc="hashing", unit=" files", delay=1):
+            digest = files.digest(path)
+            if digest in seen and recipe["text"] and path.stat().st_size:
+                text.report.skip(path, "whose content is held out, or is read already")
+            else:
+                text.digests[path] = digest
+            seen.add(digest)
+        text.sources = [source for source in text.sources if source.path in text.digests]
     return {"train": train, "val": val}
 
 
-def count_held_out_splits(text: Text) -> None:
-    """A published data set has a test.jsonl beside its train.jsonl, or a test/ beside its train/."""
-    words = {
-        path: {path.parent.name.lower(), *re.findall("[a-z]+", path.name.lower())}
-        for path, _ in text.sources
-        if {".txt", *tables.SUFFIXES}.intersection(path.suffixes)
-    }
-    if any("train" in found for found in words.values()):
-        for path, found in words.items():
-            if found & _HELD_OUT_NAMES and "train" not in found:
-                text.report.count("test or validation files among the training files (pass those as --val-text)", path)
+def find_held_out(names: Sequence[str], data: Path, avoid: Sequence[Path] = (), allow_skips: bool = False) -> Text:
+    """A text to score. Of a data set's folder, that is its validation split, or else its test split."""
+    text = find(names, data, avoid, allow_skips)
+    splits = _splits(text, names, data)
+    if wanted := next((split for split in ("validation", "test") if split in splits.values()), None):
+        _keep(text, splits, (None, wanted))
+    return text
+
+
+def _splits(text: Text, names: Sequence[str], data: Path) -> dict[files.Source, str | None]:
+    """Each file's published split. One that is named by itself has none."""
+    splits: dict[files.Source, str | None] = dict.fromkeys(text.sources)
+    for folder in filter(Path.is_dir, (files.local(name, data) for name in names)):
+        inside = [source for source in text.sources if source.in_folder and source.path.is_relative_to(folder)]
+        splits |= {source: files.published_split(source.path, folder) for source in inside}
+    return splits
+
+
+def _keep(text: Text, splits: dict[files.Source, str | None], wanted: Sequence[str | None]) -> None:
+    text.sources = [source for source, split in splits.items() if split in wanted]
+    for source, split in splits.items():
+        if split not in wanted:
+            text.report.skip(source.path, f"of the {split} split (name one to have it read)")
 
 
 def record(texts: dict[str, Text]) -> dict[str, Any]:
     """What corpus.json keeps of the files."""
     listed = {
-        part: [
-            [str(path.absolute()), in_folder, files.digest(path)]
-            for path, in_folder in progress(iterable=text.sources, desc="hashing", unit=" files", delay=1)
-        ]
+        part: [[str(path.absolute()), in_folder, text.digests[path]] for path, in_folder in text.sources]
         for part, text in texts.items()
     }
     return summary(listed)
+
+
+def described(recipe: dict[str, Any]) -> str:
+    return ", ".join(recipe["text"] or ["Python's standard library"])
 
 
 def summary(listed: dict[str, list[list[Any]]]) -> dict[str, Any]:
@@ -107,10 +128,10 @@ def find_again(about: dict[str, Any], names: dict[str, Any], data: Path, out: Pa
         texts = gather(names, data, out)
         if record(texts)["digest"] == about["digest"]:
             return {part: Text(text.sources, allow_skips=True) for part, text in texts.items()}
-        at_hand |= {files.digest(path): path for text in texts.values() for path, _ in text.sources}
+        at_hand |= {digest: path for text in texts.values() for path, digest in text.digests.items()}
         changed = [str(path) for path, digest in entries if digest not in at_hand]
         if changed or not listed:
-            what = changed[0] if changed else ", ".join(names["text"] or ["Python's standard library"])
+            what = changed[0] if changed else described(about["recipe"])
             raise UserError(f"{what} has changed since this run began: put it back, or find its tokens with --data")
     return {
         part: Text([files.Source(at_hand[digest], inside) for _, inside, digest in entries], allow_skips=True)

@@ -1,4 +1,4 @@
-"""Passages to token files: a sample for the tokenizer, the validation split, and the ids."""
+"""Passages to token files: a sample for the tokenizer, and the ids."""
 
 from __future__ import annotations
 
@@ -11,35 +11,36 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from support.cli.console import progress
+from support.corpus.held_out import MOST, Passages, Split, random_key
 from tokenizer import Tokenizer
-
-_HELD_OUT = 0.05  # at most; a large corpus gives 250 kB or a thousandth
-
-Passages = Iterator[tuple[int, str]]  # each with its document's number
 
 
 class FirstPass(NamedTuple):
     size: int  # in bytes
     documents: int
     sample: list[str]
+    split: Split | None  # if the validation text is to come out of this one
 
 
 def first_pass(text: Passages, most: int, hold_out: bool) -> FirstPass:
     """One pass over the text, for its size and an even sample of up to `most` characters."""
-    size, document, sample, kept, least = 0, -1, [], 0, _HELD_OUT * hold_out
+    size, document, sample, kept, least = 0, -1, [], 0, MOST * hold_out
+    split = Split() if hold_out else None
     with progress(desc="reading", unit="B", unit_scale=True, delay=1) as bar:
         for number, (document, passage) in enumerate(text):  # noqa: B007
             size += len(passage.encode())
+            if split:
+                split.see(number, passage)
             if number % 1024 == 0:
                 bar.update(size - bar.n)
-            if _random_key(number) >= least:
-                sample.append((_random_key(number), passage))
+            if random_key(number) >= least:
+                sample.append((random_key(number), passage))
                 kept += len(passage)
             if kept > most:
                 least += (1 - least) / 4
                 sample = [(key, passage) for key, passage in sample if key >= least]
                 kept = sum(len(passage) for _, passage in sample)
-    return FirstPass(size, document + 1, [passage for _, passage in sample])
+    return FirstPass(size, document + 1, [passage for _, passage in sample], split)
 
 
 def opening(found: FirstPass) -> str:
@@ -50,33 +51,29 @@ def opening(found: FirstPass) -> str:
     return ""
 
 
-def held_out_share(size: int) -> float:
-    return min(_HELD_OUT, max(0.001, 250_000 / size))
-
-
-def _random_key(number: int) -> float:
-    """Multiples of the golden ratio fall evenly in [0, 1), so those under a share are spread over the whole text."""
-    return (number + 1) * 0.6180339887498949 % 1
-
-
 def write(
     tok: Tokenizer,
     text: Passages,
     dtype: str,
     train: IO[bytes],
     val: IO[bytes],
-    share: float = 0,
+    split: Split | None = None,
     size: int | None = None,
-) -> None:
-    """Encode passages of `size` bytes in all, and deal `share` of them to `val`."""
+) -> int:
+    """Encode passages of `size` bytes in all, and deal them as `split` says. Returns how many it left out."""
     separator = np.array([tok["<|endoftext|>"]], dtype).tobytes()
     last = {train: -1, val: -1}  # the document that each file is in
+    copies = 0
     with progress(desc="tokenizing", total=size, unit="B", unit_scale=True) as bar:
         for number, (document, passage, ids) in enumerate(_encoded(tok, text, dtype)):
-            file = val if _random_key(number) < share else train
+            if not (side := split.side(number, passage) if split else "train"):
+                copies += 1
+                continue
+            file = val if side == "val" else train
             file.write(ids if last[file] == document else separator + ids)
             last[file] = document
             bar.update(len(passage.encode()))
+    return copies
 
 
 def _encoded(tok: Tokenizer, text: Passages, dtype: str) -> Iterator[tuple[int, str, bytes]]:

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import inspect
 import json
 import math
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import sentencepiece as spm
 
 from support import UserError, files
 from support.cli.console import note
@@ -16,6 +20,8 @@ from support.files.finding import is_url
 from tokenizer import Tokenizer
 
 KINDS = ("bpe", "unigram", "char")
+CHECKED = 10_000  # tokens whose text is encoded again, to notice an edit of `Tokenizer.encode`
+_PROBE = "The  Owl's 1234 eggs,\n\n\tx² ﬁ É 語 🦉 <|end|> " + "".join(map(chr, range(33, 127)))
 
 
 def default_size(text_bytes: int) -> int:
@@ -35,6 +41,36 @@ def fingerprint(tok: Tokenizer) -> str:
     return hashlib.sha256(json.dumps(tok.spec | {"chat": None}, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def code_digest() -> str:
+    """Changes when a learner edits the functions that make the tokens."""
+    code = inspect.getsource(Tokenizer.encode) + inspect.getsource(Tokenizer.train)
+    return hashlib.sha256(code.encode()).hexdigest()[:32]
+
+
+def encoding_digest(tok: Tokenizer, train: np.ndarray) -> str:
+    """Of the ids that `encode` gives for some of the training text, and for all kinds of characters."""
+    text = _start_of(train, tok)
+    ids = [tok.encode(_PROBE), *(tok.encode(text[i : i + 1000]) for i in range(0, len(text), 1000))]
+    return hashlib.sha256(json.dumps(ids).encode()).hexdigest()[:32]
+
+
+def encodes_as_before(tok: Tokenizer, train: np.ndarray, about: dict[str, Any]) -> bool:
+    """Whether `encode` still does what it did for these tokens. Before version 3, that was what sentencepiece does."""
+    if "encoding_digest" in about:
+        return encoding_digest(tok, train) == about["encoding_digest"]
+    if tok.imported:
+        return True
+    library = spm.SentencePieceProcessor(model_proto=base64.b64decode(tok.spec["sentencepiece"]))
+    text = (
+        (_PROBE + _start_of(train, tok)).replace("\u2581", "").replace("<|", "")
+    )  # the corners in which the two differ
+    return tok.encode(text) == library.encode(text)
+
+
+def _start_of(train: np.ndarray, tok: Tokenizer) -> str:
+    return b"".join(tok.token_bytes[token] for token in train[:CHECKED].tolist()).decode(errors="ignore")
+
+
 def named(name: str, data: Path) -> Tokenizer:
     """The tokenizer in the file that --tokenizer names."""
     if not is_url(name) and not Path(name).is_file():
@@ -43,7 +79,7 @@ def named(name: str, data: Path) -> Tokenizer:
     try:
         tok = load_tokenizer(path) if files.is_ours(path) else Tokenizer.from_sentencepiece(path.read_bytes())
     except (RuntimeError, OSError):
-        raise UserError(f"{name} is neither a sentencepiece .model file nor a tokenizer.json from flatgpt") from None
+        raise UserError(f"{path} is neither a sentencepiece .model file nor a tokenizer.json from flatgpt") from None
     probe = "  A  b\n\n\tx² ﬁ 語 🦉 "
     if (back := tok.decode(tok.encode(probe))) != probe:
         note(f"this tokenizer loses text, so its bits per byte compare with no other's: {probe!r} becomes {back!r}")

@@ -105,7 +105,7 @@ def test_the_current_folder_does_not_feed_on_its_own_output():
 
 
 def test_cutting_into_passages_changes_no_id():
-    made = prepare("--text", put("a.txt", prose(9000).replace("\n", "  ")), "--val-text", "text.txt")
+    made = prepare("--text", put("a.txt", prose(9000, 1).replace("\n", "  ")), "--val-text", "text.txt")
     assert made.train[1:].tolist() == made.tokenizer.encode(Path("a.txt").read_text(encoding="utf-8"))
 
 

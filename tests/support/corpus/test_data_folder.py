@@ -7,13 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from conftest import prose
+from conftest import ROOT, prose
 from test_corpus import prepare, put
 
 import train
 from support import UserError, corpus
-from support.corpus import sources, tokenizing
+from support.corpus import data_folder, sources, tokenizing
 from support.files import locking
+from tokenizer import Tokenizer
 
 
 def restore(made, about=None, text=None):
@@ -64,7 +65,10 @@ def test_a_moved_project_finds_its_text(record, monkeypatch, capsys):
     made = prepare("--text", "my/notes")
     about, ids = made.about, made.train.tolist()
     if record == "version 1":
-        about = {key: about[key] for key in about.keys() - {"digest", "chat"}} | {"flatgpt_corpus": 1, "id": "other"}
+        about = {key: about[key] for key in about.keys() - {"digest", "chat", "code_digest", "encoding_digest"}} | {
+            "flatgpt_corpus": 1,
+            "id": "other",
+        }
     monkeypatch.chdir("..")
     shutil.copytree("old", "new")
     put("old/my/notes/1.txt", "The original goes its own way.")
@@ -128,3 +132,69 @@ def test_a_broken_tokenizer_is_named_and_kept(typo, says):
     with pytest.raises(UserError, match=says):
         prepare("--text", "text.txt", "--vocab", 300)
     assert Path("data/tokenizer.json").read_text() == broken
+
+
+ENCODE, TRAIN = Tokenizer.encode, Tokenizer.train
+
+
+def lower_case(self, text, allow_special=False):
+    return ENCODE(self, text.lower(), allow_special)
+
+
+def one_more(self, text, allow_special=False):
+    return [*ENCODE(self, text, allow_special), 7]
+
+
+def by_characters(texts, vocab, kind):
+    return TRAIN(texts, vocab, "char")
+
+
+def as_version_2(made):
+    about = {key: value for key, value in made.about.items() if not key.endswith("_digest")} | {"flatgpt_corpus": 2}
+    put("data/corpus.json", json.dumps(about))
+    return about
+
+
+@pytest.mark.parametrize("flags", [(), ("--text", "a.txt")])
+@pytest.mark.parametrize("is_old", [False, True])
+@pytest.mark.parametrize("edit", [lower_case, one_more, by_characters])
+def test_an_edited_tokenizer_meets_no_stale_tokens(edit, is_old, flags, monkeypatch):
+    made = prepare("--text", put("a.txt", prose(20).title()), "--val-text", put("val.txt", "An owl."))
+    about, ids = as_version_2(made) if is_old else made.about, made.train.tolist()
+    monkeypatch.setattr(Tokenizer, "train" if edit is by_characters else "encode", edit)
+    if edit is not by_characters:  # a stopped run has its vocabulary in its checkpoint
+        with pytest.raises(UserError, match="Tokenizer.encode has changed"):
+            restore(made, about)
+    new = prepare(*flags, "--val-text", "val.txt")
+    assert ids[1:] != new.train[1:].tolist() == new.tokenizer.encode(prose(20).title())
+
+
+def test_an_earlier_releases_tokens_are_reused_unless_they_hold_a_copy_of_what_is_scored(capsys):
+    rows = [json.dumps({"text": prose(3, seed)}) + "\n" for seed in range(60)]
+    as_version_2(prepare("--text", put("a.jsonl", "".join(rows))))
+    written = Path("data/train.bin").stat().st_mtime_ns
+    assert prepare("--text", "a.jsonl").about["flatgpt_corpus"] == 3
+    assert Path("data/train.bin").stat().st_mtime_ns == written
+    made = prepare("--text", put("a.jsonl", "".join(rows + rows[12:13])))
+    old = {key: value for key, value in as_version_2(made).items() if key != "tokens"}
+    shutil.rmtree("data")
+    with_copy = data_folder.build(
+        Path("data"), old, sources.gather(old["recipe"], Path("data"), Path()), made.tokenizer
+    )
+    about, ids = as_version_2(with_copy), with_copy.train.tolist()
+    assert len(prepare("--text", "a.jsonl").train) == len(made.train) < len(ids)
+    assert restore(made, about).train.tolist() == ids  # the stopped run goes on with what it began with
+
+
+def test_the_sample_of_version_3_opens():
+    shutil.copytree(ROOT / "tests/formats/corpus-3", "data")
+    made = corpus.load(Path("data"))
+    assert made.tokenizer.decode([*made.train[1:], *made.val[1:]]) == prose(10)
+    assert restore(made).about["id"] == made.about["id"]
+
+
+def test_what_a_final_checkpoint_keeps_names_no_home(folder, monkeypatch):
+    text = str(Path(put("home/wren/a.txt", prose(20))).absolute())
+    put("project/x", "")
+    monkeypatch.chdir("project")
+    assert "wren" not in json.dumps(corpus.shareable(prepare("--text", text).about))

@@ -1,4 +1,5 @@
 import http.server
+import shutil
 import threading
 import time
 from pathlib import Path
@@ -6,9 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 from conftest import chat, log, pretrain, prose
+from test_corpus import prepare
 from test_tokenizer import users_model
 
-from support import UserError, chats, files
+import train
+from support import UserError, chats, corpus, files
 from support.files import download
 
 BODY = prose(200).encode()
@@ -90,3 +93,21 @@ def test_text_tokenizer_and_chats_take_urls(server):
     pretrain("--steps", 1, "--tokenizer", f"{server.url}/my.model", text=f"{server.url}/a.txt")
     assert len(log()) == 1
     assert chats.read(f"{server.url}/c.csv?download=true") == [chat("hi", "yes")]
+
+
+def test_a_query_or_password_is_sent_but_neither_kept_nor_shown(server, capsys):
+    url = server.url.replace("//", "//wren:abc123@") + "/a.txt?token=abc123"
+    server.faults += [404]
+    with pytest.raises(UserError) as refusal:
+        prepare("--text", url)
+    made = prepare("--text", url, "--tokenizer", f"{server.url}/my.model?abc123")
+    assert server.requests[0]["Authorization"] == "Basic d3JlbjphYmMxMjM="
+    assert "abc123" not in f"{refusal.value} {capsys.readouterr()} {made.about} {Path('data/corpus.json').read_text()}"
+    ids, asked = made.train.tolist(), len(server.requests)
+    Path("data/train.bin").unlink()
+    assert corpus.restore(train.Settings(), made.about, made.tokenizer).train.tolist() == ids
+    assert prepare("--tokenizer", "char") and len(server.requests) == asked
+    shutil.rmtree("data")
+    with pytest.raises(UserError, match="give the URL again"):
+        corpus.restore(train.Settings(), made.about, made.tokenizer)
+    assert corpus.restore(train.Settings(text=[f"{url}-renewed"]), made.about, made.tokenizer).train.tolist() == ids

@@ -91,7 +91,6 @@ def test_history_pictures_and_earlier_runs_are_counted_but_stop_nothing(capsys):
 @pytest.mark.parametrize(
     ("name", "content", "flags", "says"),
     [
-        ("test.jsonl", JSONL, {}, "--val-text"),
         ("letter", "{\\rtf1 " + STORY + "}", {}, "read as source"),
         ("notes.ipynb", json.dumps({"cells": [STORY]}), {}, "read as source"),
         ("a.txt", "one<|endoftext|>two\n<|im_end|>", {}, "ends a document): 1"),

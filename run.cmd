@@ -6,12 +6,12 @@ setlocal
 cd /d "%~dp0"
 set python=.venv\Scripts\python.exe
 
-rem Any Python will do to start the installer. Without one, "python" is only a link to the Microsoft Store.
+rem Where no Python is installed, "python" is only a link to the Microsoft Store.
 set any=python
-%any% -c "import venv" >nul 2>&1
+%any% -c "import sys; sys.exit(sys.version_info < (3, 10))" >nul 2>&1
 if not errorlevel 1 goto found
 set any=py
-%any% -c "import venv" >nul 2>&1
+%any% -c "import sys; sys.exit(sys.version_info < (3, 10))" >nul 2>&1
 if not errorlevel 1 goto found
 echo error: flatgpt needs Python 3.10 or later: install it from https://www.python.org 1>&2
 exit /b 1

@@ -11,11 +11,13 @@ cd "$(dirname "$0")"
 
 install() {
     python=$1/bin/python
-    for any in python3 python python3.14 python3.13 python3.12 python3.11 python3.10; do
-        if "$any" -c 'import sys; sys.exit(sys.version_info < (3, 6))' 2>/dev/null; then
-            "$any" -m support.cli.install "$@"  # it finds a newer Python if it needs one
-            return
-        fi
+    for newest in 14 99; do  # a Python that is newer than the pinned packages is the last resort
+        for any in "$python" python3 python python3.14 python3.13 python3.12 python3.11 python3.10; do
+            if "$any" -c "import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, $newest))" 2>/dev/null; then
+                "$any" -m support.cli.install "$@"
+                return
+            fi
+        done
     done
     echo "error: flatgpt needs Python 3.10 or later: install it from https://www.python.org" >&2
     exit 1

@@ -1,43 +1,41 @@
 """The installer's choices, on made-up machines. Nothing here reaches a network."""
 
-import ast
 import json
 import os
+import platform
 import re
 import shutil
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from conftest import ROOT
 
-from support.cli import install as _install
+from support.cli import install
 
 VENV = Path(".venv")
-INSIDE = _install._python_in(VENV)
+INSIDE = str(VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
 PIN = re.search("torch==(.*)", (ROOT / "requirements.txt").read_text())[1]
-
-
-def named(version):
-    return f"py -{version}" if os.name == "nt" else f"python{version}"
 
 
 class Computer:
     """Stands in for every program that the installer starts: Pythons, venv, pip and nvidia-smi."""
 
     def __init__(self, monkeypatch):
-        self.pythons, self.system, self.machine = {sys.executable: (3, 12)}, "linux", "x86_64"
-        self.cards, self.settings, self.newest_torch, self.fails_at, self.failure = None, "", PIN, None, None
+        self.cards, self.settings, self.newest_torch, self.fails_at = None, "", PIN, None
         self.installs = []  # the arguments of each `pip install` that could use a network
+        self.sys = SimpleNamespace(platform="linux", version_info=(3, 12), executable="python", exit=sys.exit)
+        monkeypatch.setattr(install, "sys", self.sys)
         monkeypatch.setattr(subprocess, "check_output", lambda command, **_: self.ask(command).encode())
         monkeypatch.setattr(subprocess, "call", lambda command, **_: self.do(command))
         monkeypatch.setattr(shutil, "which", lambda _: self.cards is not None)
 
-    def make(self, version, **packages):
+    def make(self, **packages):
         VENV.mkdir(exist_ok=True)
-        (VENV / "state").write_text(json.dumps({"python": version, **packages}))
+        (VENV / "state").write_text(json.dumps(packages))
 
     def state(self):
         return json.loads((VENV / "state").read_text())
@@ -46,12 +44,9 @@ class Computer:
         if command[0] == "nvidia-smi" and self.cards:
             assert command[1:] == ["--query-gpu=driver_version,compute_cap", "--format=csv,noheader"]
             return self.cards
-        if command[-2] == "-c":
-            name = " ".join(command[:-2])
-            state = self.state() if name == INSIDE else {"python": self.pythons.get(name)}
-            if state["python"]:
-                return json.dumps([state["python"], self.system, self.machine, True, state.get("torch", "")])
-        if command[-2:] == ["config", "list"]:
+        if command[-2] == "-c" and (VENV / "state").exists():
+            return self.state().get("torch", "")
+        if command[-1] in ("list", "--version"):
             return self.settings
         if "--no-index" in command and self.state().get("rest"):
             return ""
@@ -59,20 +54,19 @@ class Computer:
 
     def do(self, command):
         if "venv" in command:
-            self.make(self.pythons[" ".join(command[:-3])])
+            self.make()
         else:
             self.installs.append(command[command.index("install") + 1 :])
         if self.fails_at in command:
-            if self.failure:
-                raise self.failure
             return 1
         if "install" in command:
             state = self.state() | ({"torch": self.newest_torch} if "--no-deps" in command else {"rest": True})
-            self.make(state.pop("python"), **state)
+            self.make(**state)
         return 0
 
     def install(self):
-        _install.main([".venv", str(ROOT / "requirements.txt")])
+        self.sys.stderr = sys.stderr
+        install.main([".venv", str(ROOT / "requirements.txt")])
 
     def refusal(self):
         with pytest.raises(SystemExit) as stop:
@@ -107,7 +101,7 @@ def computer(monkeypatch):
     ],
 )
 def test_the_build_suits_the_card_and_its_driver(system, cards, build, says, computer, capsys):
-    computer.system, computer.cards = system, cards
+    computer.sys.platform, computer.cards = system, cards
     computer.install()
     assert computer.indexes() == [f"https://download.pytorch.org/whl/{build}"] and says in capsys.readouterr().err
     assert not any("-q" in install for install in computer.installs)  # it would hide the progress
@@ -135,8 +129,9 @@ def test_pips_other_settings_are_no_source(computer):
     assert computer.indexes()
 
 
-def test_an_older_mac_gets_the_newest_torch_that_it_can_and_keeps_it(computer):
-    computer.system, computer.machine, computer.newest_torch = "darwin", "arm64", "2.11.0"
+def test_an_older_mac_gets_the_newest_torch_that_it_can_and_keeps_it(computer, monkeypatch):
+    computer.sys.platform, computer.newest_torch = "darwin", "2.11.0"
+    monkeypatch.setattr(platform, "machine", lambda: "arm64")
     computer.install()
     computer.install()
     first, second = computer.installs
@@ -144,56 +139,39 @@ def test_an_older_mac_gets_the_newest_torch_that_it_can_and_keeps_it(computer):
     assert [word for word in second if "torch" in word] == ["torch==2.11.0"] and "sentencepiece==" in " ".join(second)
 
 
-def test_an_intel_mac_is_sent_to_the_notebook(computer):
-    computer.system = "darwin"
+def test_an_intel_mac_is_sent_to_the_notebook(computer, monkeypatch):
+    computer.sys.platform = "darwin"
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
     assert re.search("Intel Macs.*docs/colab.ipynb", computer.refusal()) and not VENV.exists()
 
 
-def test_an_old_python_is_named_and_its_environment_gives_way_to_a_newer_one(computer):
-    computer.pythons = {sys.executable: (3, 9)}
-    computer.make((3, 9))
-    assert "3.10 to 3.14" in computer.refusal() and computer.state() == {"python": [3, 9]}
-    computer.pythons |= {named("3.11"): (3, 11), named("3.13"): (3, 13)}
+def test_a_python_that_is_too_new_gets_the_newest_packages(computer):
+    computer.sys.version_info = (3, 15)
     computer.install()
-    assert computer.state()["python"] == [3, 13] and Path(".venv-old-1/state").exists()
-
-
-def test_a_python_that_is_too_new_is_the_last_resort(computer):
-    computer.pythons, computer.fails_at = {sys.executable: (3, 15)}, "--no-deps"
-    assert "3.15 is too new" in computer.refusal() and computer.installs[0][-1] == "torch>=2.9"
-    computer.fails_at = None
-    computer.install()
+    assert computer.installs[0][-1] == "torch>=2.9"
     assert [word for word in computer.installs[-1] if "==" in word] == [f"torch=={PIN}"]
-    shutil.rmtree(VENV)
-    computer.pythons[named("3.10")] = (3, 10)
-    computer.install()
-    assert computer.state()["python"] == [3, 10]
 
 
 def test_a_users_own_torch_is_kept(computer):
-    computer.make((3, 11), torch="2.10.0+rocm7.0")
+    computer.make(torch="2.10.0+rocm7.0")
     computer.install()
     assert [install[0] for install in computer.installs] == ["torch==2.10.0+rocm7.0"] and not computer.indexes()
 
 
-@pytest.mark.parametrize("failure", [None, KeyboardInterrupt])
-@pytest.mark.parametrize(
-    ("before", "fails_at"),
-    [(None, "venv"), (None, "--no-deps"), (None, f"torch=={PIN}"), ("2.5.1", f"torch=={PIN}"), (PIN, f"torch=={PIN}")],
-)
-def test_a_failed_install_leaves_all_as_it_was(before, fails_at, failure, computer):
-    if before:
-        computer.make((3, 11), torch=before)
-    computer.fails_at, computer.failure = fails_at, failure
-    assert computer.refusal()
-    assert list(Path().glob(".venv*")) == [VENV] * bool(before)
-    assert not before or computer.state() == {"python": [3, 11], "torch": before}
+@pytest.mark.parametrize("fails_at", ["--no-deps", f"torch=={PIN}"])
+def test_a_failed_install_goes_on_the_next_time(fails_at, computer):
+    computer.fails_at = fails_at
+    assert "pip failed" in computer.refusal()
+    computer.fails_at = None
+    computer.install()
+    assert computer.state() == {"torch": PIN, "rest": True}
 
 
-def test_python_3_6_can_read_the_installer():
-    for name in ("__init__.py", "_install.py"):
-        tree = ast.parse((ROOT / "support" / name).read_bytes(), feature_version=(3, 6))
-        assert not [node for node in ast.walk(tree) if getattr(node, "module", "") == "__future__"]
+def test_an_environment_that_cannot_be_used_is_named_and_left_alone(computer):
+    VENV.mkdir()
+    assert "move it away" in computer.refusal()
+    computer.make(torch="2.5.1")
+    assert "move it away" in computer.refusal() and not computer.installs
 
 
 def test_both_launchers_take_the_same_steps():
@@ -220,11 +198,11 @@ def test_the_real_pip_takes_the_newest_torch_up_to_the_pin_and_what_it_needs(mon
         wheel("torch", version, "Requires-Dist: needed\n")
     for name, value in {"CONFIG_FILE": os.devnull, "NO_INDEX": "1", "FIND_LINKS": "wheels"}.items():
         monkeypatch.setenv(f"PIP_{name}", value)
-    _install.main([".venv", f"torch=={PIN}"])
+    install.main([".venv", f"torch=={PIN}"])
     assert "pip is set to use" in capfd.readouterr().err
-    _install.main([".venv", f"torch=={PIN}"])
+    install.main([".venv", f"torch=={PIN}"])
     assert capfd.readouterr() == ("", "")
     with pytest.raises(SystemExit, match="pip failed"):
-        _install.main([".venv", f"torch=={PIN}", "absent"])
+        install.main([".venv", f"torch=={PIN}", "absent"])
     printed = subprocess.check_output([INSIDE, "-c", "import torch, needed"], text=True)
     assert printed.split() == ["torch", best, "needed", "1.0"]

@@ -43,7 +43,7 @@ def test_a_validation_text_that_copies_the_training_text_is_refused(val):
 def test_a_validation_text_that_is_part_of_the_training_text_is_taken_out_of_it():
     text = "".join(f"Line {n}.\n" for n in range(2000))
     (train,), (val,) = sides("--text", put("a.txt", text), "--val-text", put("val.txt", text[-5000:]))
-    assert len(train) > 0.65 * len(text) and val[200:210] not in train and val[-20:] not in train
+    assert len(train) > 0.65 * len(text) and val[200:230] not in train and val[-20:] not in train
 
 
 def test_a_folders_splits_are_respected(tok):

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import re
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,8 +25,7 @@ _PAIRS = [
 ]
 _USUAL = ["{text}", *(f"{{{question}}} {{{answer}}}" for question, answer in _PAIRS)]  # templates, if none is given
 _ADVICE = "name the ones to embed with --columns or --template, or save a table with a question and an answer column"
-_DOCUMENTS = (".md", ".markdown", ".mdx", ".html", ".htm", *converting.LIBRARIES)
-_MARKUP = (".html", ".htm", ".xml", ".rtf", ".ipynb")
+_MARKUP = (".xml", ".rtf", ".ipynb")
 
 
 class Row(NamedTuple):
@@ -54,18 +52,18 @@ class Row(NamedTuple):
 
 def read(name: str, args: Namespace) -> tuple[list[Row], dict[Path, str]]:
     """The rows to index, and their files' digests. A lone text has a row a line, unless --passage-length is given."""
-    top, found = files.local(name, Path(args.data)), sources.find([name], Path(args.data))
+    top, found = files.local(name, Path(args.data)), sources.find([name], Path(args.data), (), args.allow_skips)
     is_folder, digests = top.is_dir(), {}
     rows: list[Row] = []
     for path, _ in found.sources:
-        kind, digest = files.suffix(path), files.digest(path)
+        kind, digest = converting.format_of(path), files.digest(path)
         try:
             if kind in tables.SUFFIXES or (not is_folder and (args.columns or args.template)):
-                some = _table(path, _templates(args) or _USUAL, args.encoding)
-            elif is_folder or args.passage_length or kind in _DOCUMENTS:
+                some = _table(path, _templates(args) or _USUAL, args.encoding, found.report)
+            elif is_folder or args.passage_length or kind in (".md", *converting.LIBRARIES):
                 some = _document(path, args.passage_length or passages.LENGTH, args.encoding, found.report)
             else:
-                note(f"each line of {name} is a row. To cut it into passages, pass --passage-length {passages.LENGTH}")
+                note(f"each line of {path.name} is a row. For passages, pass --passage-length {passages.LENGTH}")
                 some = _lines(path, args.encoding)
             rows += _named(list(some), path, top, len(rows))
             digests[path] = digest
@@ -76,7 +74,7 @@ def read(name: str, args: Namespace) -> tuple[list[Row], dict[Path, str]]:
             found.report.skip(path, why, lost=True, detail=str(error))
     found.check_and_print()
     found.report.print_read(source.path for source in found.sources)
-    return _usable(rows, name, args.allow_skips), digests
+    return _usable(rows, top.name, args.allow_skips), digests
 
 
 def queries(name: str, args: Namespace) -> list[str]:
@@ -85,10 +83,10 @@ def queries(name: str, args: Namespace) -> list[str]:
         raise UserError(f"{name} is a folder: name one file")
     path, templates = files.find([name], Path(args.data))[0].path, _templates(args)
     if templates or files.suffix(path) in tables.SUFFIXES:
-        rows = _table(path, templates or ["{text}", "{question}"], args.encoding, need_answers=False)
+        rows = _table(path, templates or ["{text}", "{question}"], args.encoding, None, need_answers=False)
     else:
         rows = _lines(path, args.encoding)
-    return [row.text for row in _usable(list(rows), name, args.allow_skips)]
+    return [row.text for row in _usable(list(rows), path.name, args.allow_skips)]
 
 
 def _usable(rows: list[Row], name: str, allow_skips: bool) -> list[Row]:
@@ -105,8 +103,7 @@ def _usable(rows: list[Row], name: str, allow_skips: bool) -> list[Row]:
 
 def _named(rows: list[Row], path: Path, top: Path, start: int) -> Iterator[Row]:
     """The rows with their file's name. An index gets shared, so the folders above `top` are not named."""
-    outside = top.is_absolute() or ".." in top.parts
-    name = os.path.relpath(path, os.path.join(top, "..")) if outside else str(path)
+    name = str(files.shareable(str(top)) / path.relative_to(top))
     for number, row in enumerate(rows, start):
         row = row._replace(place=name + row.place.removeprefix(str(path)))
         if top.is_dir() or row.fields.get("file") == path:
@@ -116,16 +113,11 @@ def _named(rows: list[Row], path: Path, top: Path, start: int) -> Iterator[Row]:
 
 
 def _document(path: Path, length: int, encoding: str | None, report: SkipReport) -> Iterator[Row]:
-    kind = files.suffix(path)
-    if kind in converting.LIBRARIES:  # its reader sees no line numbers
-        text = converting.visible_text(path, encoding, report)
-    else:
-        with files.open_text(path, encoding) as file:
-            text = file.read()
+    kind, text = converting.format_of(path), converting.visible_text(path, encoding, report)
     if kind in _MARKUP:
         report.count("files that are read with their markup (export them as text to leave it out)", path)
     for number, passage in enumerate(passages.split(text, length)):
-        line = {} if kind in converting.LIBRARIES else {"line": passage.line}
+        line = {} if kind in converting.LIBRARIES else {"line": passage.line}  # a PDF's reader sees no lines
         place = f"{path}, line {passage.line}" if line else f"{path}, passage {number + 1}"
         yield Row(number, {"file": path, **line, "text": passage.text}, passage.embedded, place, passage.section)
 
@@ -137,16 +129,20 @@ def _lines(path: Path, encoding: str | None) -> Iterator[Row]:
                 yield Row(number, {"text": line.strip()}, cell(line), f"{path}, line {number + 1}")
 
 
-def _table(path: Path, templates: list[str], encoding: str | None, need_answers: bool = True) -> Iterator[Row]:
+def _table(
+    path: Path, templates: list[str], encoding: str | None, report: SkipReport | None, need_answers: bool = True
+) -> Iterator[Row]:
     """A table's rows, made into text by the first of the templates whose columns it has."""
     choices = [{tables.key(name) for name in _FIELD.findall(template)} for template in templates]
     wanted = " or ".join(", ".join(map(repr, sorted(names))) for names in choices[:2])
     wanted = "the column" + "s" * (len(choices[-1]) > 1) + " " + wanted
+
+    def fits(keys: Collection[str]) -> bool:
+        return any(names <= set(keys) for names in choices)
+
     rows = []
     try:
-        for place, row in tables.rows(
-            path, lambda keys: any(names <= set(keys) for names in choices), wanted, encoding
-        ):
+        for place, row in tables.rows(path, fits, wanted, encoding, report):
             if not isinstance(row, (dict, str)):
                 raise tables.NoSuchColumns(f"{place}: a row must be an object or a text, not {str(row)[:40]!r}")
             rows.append((place, {"text": row} if isinstance(row, str) else row))

@@ -169,7 +169,7 @@ def _csv(path: Path, fits: Fits, wanted: str, encoding: str | None) -> Iterator[
 
     padded = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # typed as "question, answer"
     names = [key(name) for name in header]
-    _refuse_repeats(names, fits, f"{path}, line {skip}")
+    keys = _distinct(names, fits, f"{path}, line {skip}")
     quoting: Any = csv.QUOTE_MINIMAL
     if delimiter == "\t":  # spreadsheets quote the cells of a TSV; most programs do not, and then a " is just text
         try:
@@ -188,7 +188,7 @@ def _csv(path: Path, fits: Fits, wanted: str, encoding: str | None) -> Iterator[
                 f"put quotation marks around text that holds a {delimiter!r}"
             )
         if _is_data(cells, names):
-            yield f"{path}, line {line}", dict(zip(names, cells + [""] * len(names), strict=False))
+            yield f"{path}, line {line}", dict(zip(keys, cells + [""] * len(names), strict=False))
 
 
 def _may_be_joined(cells: list[str], columns: int) -> bool:
@@ -234,10 +234,10 @@ def _workbook(path: Path, fits: Fits, wanted: str, report: SkipReport) -> Iterat
                 unfit[title] = widest
             continue
         names, any_fits = head[skip], True
-        _refuse_repeats(names, fits, f"{path}, sheet {title}, row {skip}")
+        keys = _distinct(names, fits, f"{path}, sheet {title}, row {skip}")
         for number, cells in table.items():
             if number > skip and _is_data(cells, names):
-                yield f"{path}, sheet {title}, row {number}", dict(zip(names, cells, strict=True))
+                yield f"{path}, sheet {title}, row {number}", dict(zip(keys, cells, strict=True))
     if not any_fits:
         names = next(iter(unfit.values()), [])
         raise NoSuchColumns(f"{path} starts with {', '.join(names)[:80]!r}, and has no header with {wanted}", names)
@@ -245,9 +245,11 @@ def _workbook(path: Path, fits: Fits, wanted: str, report: SkipReport) -> Iterat
         report.count("skipped sheets without the header", f"{path}, sheet {next(iter(unfit))}", len(unfit))
 
 
-def _refuse_repeats(names: list[str], fits: Fits, place: str) -> None:
+def _distinct(names: list[str], fits: Fits, place: str) -> list[str]:
+    """A second "price" becomes "price 2". If that column is a wanted one, nobody can tell which is meant."""
     if repeated := [name for name in names if name and names.count(name) > 1 and not fits(set(names) - {name})]:
         raise UserError(f"{place}: two columns are named {repeated[0]!r}: rename one")
+    return [f"{name} {n + 1}" if name and (n := names[:i].count(name)) else name for i, name in enumerate(names)]
 
 
 def _is_data(cells: list[str], names: list[str]) -> bool:

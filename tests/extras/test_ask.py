@@ -117,6 +117,24 @@ def test_sections_that_score_almost_as_well_are_quoted_too_but_rows_are_not():
     assert quoted((5, ""), (4.9, ""), (4.8, "# A")) == [0]
 
 
+def test_an_index_holds_only_what_a_reader_sees_and_lost_files_need_a_flag(faq, capsys):
+    Path("notes").mkdir()
+    Path("notes/a.md").write_text("The cat sat. <!-- SECRET -->")
+    Path("notes/b.html").write_text("<h1>Owls</h1><script>SECRET</script><p>They fly.")
+    Path("notes/prod.env").write_text("KEY=SECRET")
+    Path("notes/c.csv").write_text("name,price\n" + "pump,100\n" * 9)
+    assert "--allow-skips" in refused(embed.main, ["index", "notes", "--model", "gpt.pt"], capsys)
+    for name in ("notes", "notes/a.md", "notes/b.html"):
+        embed.main(["index", name, "--model", "gpt.pt", "--allow-skips", "--out", f"{len(name)}.idx"])
+        assert b"SECRET" not in Path(f"{len(name)}.idx").read_bytes()
+
+
+def test_two_columns_of_one_name_are_both_quoted(faq):
+    Path("a.csv").write_text("name,price,price\nPump,100,119\n")
+    embed.main(["index", "a.csv", "--model", "gpt.pt", "--columns", "name"])
+    assert Index(Path("a.idx")).row(0).quote() == "name: Pump\nprice: 100\nprice 2: 119"
+
+
 def test_a_question_without_an_answer_is_counted_and_not_indexed(faq, capsys):
     Path("a.jsonl").write_text('{"q": "Cats?"}\n{"q": "Dogs?", "a": 0}\n{"q": "Owls?", "a": " "}\n')
     assert "2 of 3 rows" in refused(embed.main, ["index", "a.jsonl", "--model", "gpt.pt"], capsys)

@@ -56,7 +56,7 @@ def _content_key(passage: str) -> float:
 
 def fingerprints(val: Passages) -> set[int]:
     """Three hashes for each passage of a validation text: of the whole, and of its first and last excerpt."""
-    found = set()
+    found: set[int] = set()
     for _, passage in val:
         excerpts = _excerpts(passage)
         found.update(map(hash, [passage.strip(), *excerpts[:1], *excerpts[-1:]]))

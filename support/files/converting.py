@@ -114,7 +114,7 @@ def _converted(path: Path, kind: str, report: SkipReport) -> str:
 
 
 def _pdf_text(pages: Any, path: Path, report: SkipReport) -> str:
-    texts = []
+    texts: list[str] = []
     for page in pages:
         with contextlib.suppress(Exception):  # a damaged page is counted like a scanned one
             texts += filter(str.strip, [page.extract_text()])

@@ -47,9 +47,9 @@ def _is_hidden(run: Element, styles: dict[str, Element]) -> bool:
 
 
 def _move_after_paragraph(box: Element) -> None:
-    if (paragraph := _around(box, "w:p")) and paragraph.parentNode:
+    if (paragraph := _around(box, "w:p")) and (parent := paragraph.parentNode):
         for block in list(box.childNodes)[::-1]:
-            paragraph.parentNode.insertBefore(block, paragraph.nextSibling)
+            parent.insertBefore(block, paragraph.nextSibling)  # type: ignore[type-var, arg-type]
         _remove(box)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import zlib
@@ -37,7 +38,7 @@ class Index:
         version, N, C = self.metadata["flatgpt_index"], self.metadata["rows"], self.metadata["width"]
         if version > _FORMAT:
             raise UserError(f"{path} is from a newer flatgpt: update with `git pull`")
-        content = np.memmap(path, mode="r")
+        content: np.ndarray = np.memmap(path, mode="r")
         if version >= 3:
             content, checksum = content[:-4], int.from_bytes(content[-4:].tobytes(), "little")
             if zlib.crc32(content.data) != checksum:
@@ -103,9 +104,11 @@ def write(out: Path, metadata: dict[str, Any], vectors: np.ndarray, rows: list[R
     start = json.dumps({"flatgpt_index": _FORMAT, "rows": len(rows), "width": vectors.shape[1]} | metadata).encode()
     start += b" " * (-(len(start) + 1) % 64) + b"\n"  # the matrix starts at a multiple of 64 bytes
     records = [_record(row) for row in rows]
-    offsets, checksum = np.cumsum([0, *map(len, records)]).astype("<u8"), 0
+    offsets, checksum = np.cumsum([0, *map(len, records)]).astype("<u8").tobytes(), 0
     with files.replacing(out) as file:
-        for part in (start, np.ascontiguousarray(vectors, "<f4").data, offsets.data, *records):
+        for part in itertools.chain(
+            [start], map(np.ndarray.tobytes, vectors.astype("<f4", copy=False)), [offsets], records
+        ):
             file.write(part)
             checksum = zlib.crc32(part, checksum)
         file.write(checksum.to_bytes(4, "little"))

@@ -69,7 +69,7 @@ def _blocks(text: str) -> Iterator[_Block]:
     """The parser knows, for example, that a # inside a piece of code starts no heading."""
     parser = need("markdown_it", "markdown-it-py").MarkdownIt().enable("table").disable("inline")
     lines = [line + "\n" for line in text.split("\n")]
-    starts, levels, headers = {0, len(lines)}, {}, {}
+    starts, levels, headers = {0, len(lines)}, {}, dict[int, str]()
     for token in filter(lambda token: token.map, parser.parse(text)):
         line = token.map[0]
         starts.add(line)

@@ -152,7 +152,10 @@ def is_still_right(there: Corpus, plan: dict[str, Any], texts: dict[str, Text]) 
 
 
 def _first_pass(texts: dict[str, Text], plan: dict[str, Any]) -> tuple[tokenizing.FirstPass, set[int]]:
-    """Read everything once, so that all notes and mistakes come before the long work. The set is for `held_out`."""
+    """Read everything once, so that all notes and mistakes come before the long work.
+
+    The set has the fingerprints of the validation text, if the training text has any of them.
+    """
     train, val, recipe = texts["train"], texts["val"], plan["recipe"]
     held = held_out.fingerprints(passages(val.sources, recipe | {"limit": None}, val.report))
     val.check_and_print()
@@ -171,7 +174,7 @@ def _first_pass(texts: dict[str, Text], plan: dict[str, Any]) -> tuple[tokenizin
         found.split.skips_copies = skips_copies
     if recipe["text"] and not recipe["limit"]:
         train.report.print_read(source.path for source in train.sources)
-    return found, held
+    return found, held if train.report.counts[held_out.COPIES] else set()
 
 
 def _write_tokens(

@@ -19,7 +19,7 @@ _KEYS = (  # a private key, and the access tokens of AWS, GitHub, Hugging Face, 
     r"PRIVATE KEY( BLOCK)?-----[\s\S]{0,200}?[A-Za-z0-9+/]{40}",
     r"AKIA(?!\w*EXAMPLE)[A-Z0-9]{16}\b",
     *(
-        rf"{start}(?=[\w-]*[A-Z])(?=[\w-]*[a-z])[\w-]{{32}}"
+        rf"{start}(?<![\w/-]{start})(?=[\w-]*[A-Z])(?=[\w-]*[a-z])[\w-]{{32}}"
         for start in ("ghp_", "github_pat_", "hf_", "xox[bp]-", "sk-")
     ),
 )

@@ -26,7 +26,7 @@ class SkipReport:
         self._skipped: dict[str, dict[Path, int]] = defaultdict(dict)  # for each reason, the files and their sizes
         self._lost: set[str] = set()  # the reasons whose files may hold text that the user wanted
         self._pages: dict[Path, tuple[int, int]] = {}  # how many of a PDF's pages were lost, and of how many
-        self._counts: Counter[str] = Counter()
+        self.counts: Counter[str] = Counter()
         self._first: dict[str, object] = {}
         self._printed: set[str] = set()
 
@@ -43,7 +43,7 @@ class SkipReport:
 
     def count(self, what: str, place: object, times: int = 1) -> None:
         """Count something that is worth a note, and keep the place where it first happened."""
-        self._counts[what] += times
+        self.counts[what] += times
         self._first.setdefault(what, place)
 
     def print_new(self) -> None:
@@ -51,7 +51,7 @@ class SkipReport:
         lines = [
             f"skipped {len(sizes):,} {why}: {_listing(sizes)}{self._first[why]}" for why, sizes in self._skipped.items()
         ]
-        lines += [f"{what}: {times:,} (the first: {self._first[what]})" for what, times in self._counts.items()]
+        lines += [f"{what}: {times:,} (the first: {self._first[what]})" for what, times in self.counts.items()]
         for line in lines:
             if line not in self._printed:
                 note(line)

@@ -202,11 +202,12 @@ def test_secrets_in_a_folder_are_left_out_unless_they_are_named(capsys):
     secrets = {"prod.env": "A=b", "credentials.json": "{}", "deploy": KEY, "notes.txt": prose(200) + KEY}
     secrets |= {"app.yml": "db_password: made-up-1\n", "run.py": f"TOKEN = 'hf_{'madeUp12' * 5}'"}
     harmless = {"secrets.py": "import os", "credentials.md": "Set API_KEY=your-key-here", "env.txt.md": KEY[:36]}
+    harmless["links.txt"] = "See Risk-Adjusted-Returns-Of-The-Common-Barn-Owl"
     for name, text in (secrets | harmless).items():
         put(f"d/{name}", text)
     assert {source.path.name for source in files.find(["d"], Path("data"))} == harmless.keys()
     assert "skipped 6 that may hold secrets" in capsys.readouterr().err
-    assert len(files.find(["d", "d/deploy"], Path("data"))) == 4
+    assert len(files.find(["d", "d/deploy"], Path("data"))) == 5
 
 
 @pytest.mark.parametrize(

@@ -207,8 +207,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError("--replies prints the replies to --chats: name a file of chats")
     machine = Machine(args.device, "float32" if args.int8 and args.dtype == "auto" else args.dtype)
     data = Path(args.data)
-    read = functools.partial(chats.read, encoding=args.encoding, data=data, allow_skips=args.allow_skips)
-    conversations = [chat for name in args.chats or [] for chat in read(name, columns=args.columns)][: args.limit]
+    conversations: list[Chat] = []
+    for name in args.chats or []:  # of a data set's folder, the held-out split
+        read = functools.partial(chats.read, name, args.encoding, data, args.columns, allow_skips=args.allow_skips)
+        conversations += read(split="validation") or read(split="test") or read()
+    conversations = conversations[: args.limit]
     questions = _read_questions(args.choices, args.encoding, data)[: args.limit] if args.choices else []
     model, tok, content = checkpoint.load(args.ckpt, data)
     longer = model  # the same weights, with room for the longest chat

@@ -33,8 +33,8 @@ def read(
     """The conversations in a file, a folder or at a URL, each a list of {"role", "content"}.
 
     A reply that is only context, and not to be learned, also has "weight": 0. `columns` names the question's and then
-    the answer's, and `system` is the text for chats that bring none. Of a folder, `split` reads the files for "train"
-    or for "validation", or "all". Losing over a tenth of the rows is an error, unless `allow_skips`.
+    the answer's, and `system` is the text for chats that bring none. Of a folder, `split` reads the files for "train",
+    "validation" or "test", or "all". Losing over a tenth of the rows is an error, unless `allow_skips`.
     """
     return _read("chat", layouts.conversation, path, encoding, data, columns, system, allow_skips, split)
 
@@ -86,16 +86,16 @@ def _read(
         arguments.encoding(encoding or "utf-8")
     except argparse.ArgumentTypeError as error:
         raise UserError(str(error)) from None
-    if split not in ("train", "validation", "all"):
-        raise UserError(f'split must be "train", "validation" or "all", not {split!r}')
+    if split not in ("train", "validation", "test", "all"):
+        raise UserError(f'split must be "train", "validation", "test" or "all", not {split!r}')
     name = files.shareable(str(path), keep_path=True)
     is_folder = os.path.isdir(os.path.expanduser(path))
-    if split == "validation" and not is_folder:
+    if split in ("validation", "test") and not is_folder:
         return []
     documents = (".pdf", ".docx", ".epub") if is_folder else ()  # unlike an archive, these hold no chats to lose
     sources = files.search([str(path)], Path(data), [], skipped := SkipReport(), documents)
     splits = [inside and files.published_split(file, Path(path).expanduser()) or "train" for file, inside in sources]
-    if split == "validation" and split not in splits:
+    if split in ("validation", "test") and split not in splits:
         return []
     skipped.print_new()
     skipped.check([file for file, _ in sources], allow_skips)

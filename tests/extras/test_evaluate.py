@@ -94,6 +94,14 @@ def test_a_reply_beyond_the_context_is_scored_or_refused(tok, capsys, monkeypatc
     assert scores(capsys, *flags, "--allow-skips")[0] == pytest.approx(sum(losses) / len(losses), abs=1e-3)
 
 
+@pytest.mark.parametrize(("splits", "scored"), [("train validation test", 2), ("train test", 2), ("a b", 3)])
+def test_of_a_folder_of_splits_only_the_held_out_chats_are_scored(trained, capsys, splits, scored):
+    Path("set").mkdir()
+    for count, split in enumerate(splits.split(), 1):
+        write_chats(f"set/{split}.jsonl", [chat(f"{split} {i}", "flew") for i in range(count)])
+    assert scores(capsys, trained / "runs/chat/ckpt_final.pt", "--chats", "set")[2] == scored
+
+
 def test_a_choice_beyond_the_context_is_not_scored_in_part(tok, capsys):
     save(tok, context=32)
     rows = [*arc(1), {"question": "q", "choices": {"text": ["a", prose(20)], "label": ["A", "B"]}, "answerKey": "A"}]

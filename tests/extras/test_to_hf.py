@@ -139,7 +139,7 @@ def window_in_attend(patch):
 
 def window_in_the_mask(patch):
     band = torch.ones(80, 80, dtype=torch.bool).tril().triu(-70)
-    patch.setattr(model_py, "attention_mask", lambda x, *_: band[: x.size(1), : x.size(1)])
+    patch.setattr(model_py, "attention_mask", lambda x, *_: band[: x.size(-1), : x.size(-1)])
 
 
 def value_residual(patch):

@@ -250,7 +250,7 @@ def _generate(args: Namespace, mesh: Mesh) -> None:
     t5 = Pretrained(args.model, mesh)
     system = [{"role": "system", "content": args.system}] if args.system else []
     sources = [t5.encode(_prompt([*system, {"role": "user", "content": text}])) for text in args.prompt]
-    seed = mesh.once(torch.seed) if args.seed is None else args.seed
+    seed = mesh.once(torch.seed) % 2**63 if args.seed is None else args.seed
     draw = sample.Sampling(args.max_tokens, temperature=args.temperature, top_k=args.top_k, top_p=args.top_p, seed=seed)
     for reply in t5.generate(sources, draw):
         show(reply)

@@ -26,8 +26,6 @@ from torch.utils.checkpoint import checkpoint
 from model import Cache, RMSNorm
 from support import UserError
 
-_Caches = tuple[Cache | None, Cache | None]  # a decoder block's own keys and values so far, and the encoder's
-
 
 @dataclass
 class Config:
@@ -150,12 +148,13 @@ class _Block(nn.Module):
         self.ffn_norm, self.ffn = RMSNorm(cfg.width, cfg.norm_eps), _FeedForward(cfg)
         self.dropout = nn.Dropout(cfg.dropout)
 
-    def forward(self, x: Tensor, memory: Tensor | None, bias: Tensor, padding: Tensor, caches: _Caches) -> Tensor:
+    def forward(self, x: Tensor, memory: Tensor | None, bias: Tensor, padding: Tensor, caches: list[Cache]) -> Tensor:
+        own, cross = caches or (None, None)
         if memory is None:
             x = x + self.dropout(self.attn(self.attn_norm(x), None, bias, padding, None))
         else:  # the decoder's own padding comes last, where the causal mask already hides it
-            x = x + self.dropout(self.attn(self.attn_norm(x), None, bias, None, caches[0]))
-            x = x + self.dropout(self.cross(self.cross_norm(x), memory, None, padding, caches[1]))
+            x = x + self.dropout(self.attn(self.attn_norm(x), None, bias, None, own))
+            x = x + self.dropout(self.cross(self.cross_norm(x), memory, None, padding, cross))
         return x + self.dropout(self.ffn(self.ffn_norm(x)))
 
 
@@ -169,9 +168,9 @@ class _Stack(nn.Module):
         self.blocks = nn.ModuleList(_Block(cfg, decoder) for _ in range(cfg.decoder_depth if decoder else cfg.depth))
         self.norm, self.dropout = RMSNorm(cfg.width, cfg.norm_eps), nn.Dropout(cfg.dropout)
 
-    def forward(self, x: Tensor, memory: Tensor | None, mask: Tensor, cache: list[_Caches] | None) -> Tensor:
+    def forward(self, x: Tensor, memory: Tensor | None, mask: Tensor, cache: list[Cache] | None) -> Tensor:
         T = x.size(1)
-        S = T + (cache[0][0].length if cache and cache[0][0] else 0)
+        S = T + (cache[0].length if cache else 0)
         # The bias depends only on the distance, so one line of distances stands for the whole (T, S) table.
         distance = torch.arange(1 - S, T, device=x.device)
         bias = self.position_embed(_bucket(distance, self.config, two_sided=not self.causal)).T  # (H, S + T - 1)
@@ -180,7 +179,7 @@ class _Stack(nn.Module):
         padding = torch.where(mask.bool(), 0.0, -torch.inf).to(x.dtype)[:, None, None]  # of the encoder's input
         x, bias = self.dropout(x), bias.contiguous()
         for i, block in enumerate(self.blocks):
-            x = block(x, memory, bias, padding, cache[i] if cache else (None, None))
+            x = block(x, memory, bias, padding, cache[2 * i : 2 * i + 2] if cache else [])
         return self.dropout(self.norm(x))
 
 
@@ -199,7 +198,7 @@ class T5(nn.Module):
     def encode(self, source: Tensor, mask: Tensor) -> Tensor:
         return self.encoder(self.embed(source), None, mask, None)  # (B, S, C)
 
-    def decode(self, x: Tensor, memory: Tensor, mask: Tensor, cache: list[_Caches] | None = None) -> Tensor:
+    def decode(self, x: Tensor, memory: Tensor, mask: Tensor, cache: list[Cache] | None = None) -> Tensor:
         h = self.decoder(self.embed(x), memory, mask, cache)
         h = h * self.config.width**-0.5 if self.config.scaled else h
         return F.linear(h, (self.unembed or self.embed).weight)  # (B, T, V)
@@ -207,8 +206,9 @@ class T5(nn.Module):
     def forward(self, source: Tensor, mask: Tensor, x: Tensor) -> Tensor:
         return self.decode(x, self.encode(source, mask), mask)
 
-    def new_cache(self) -> list[_Caches]:
-        return [(Cache(), Cache()) for _ in self.decoder.blocks]
+    def new_cache(self) -> list[Cache]:
+        """Two for each block of the decoder: its own keys and values so far, and those of the encoder's states."""
+        return [Cache() for _ in range(2 * self.config.decoder_depth)]
 
 
 def shard(model: T5, mesh: Any) -> None:

@@ -12,17 +12,15 @@ import pytest
 import torch
 from conftest import ROOT, chat, weights, write_chats
 from test_from_hf import imported
-from test_generation_kernels import counting_steps, token_by_token
-from test_model import ids
 from test_to_gguf import assert_same_ids, assert_same_probabilities, served
-from test_to_hf import AWKWARD, CORPUS, awkward_texts, exported, save
+from test_to_hf import AWKWARD, CORPUS, awkward_texts, exported, ids, save
 
 import sample
 import sft
 import train
 from extras import lora, to_gguf
-from support import UserError, _kernels
-from support.machine import Machine, int8
+from support import UserError
+from support.machine import int8
 from support.runs import checkpoint
 
 WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -175,25 +173,25 @@ def test_a_template_that_differs_only_on_a_last_reply_is_refused():
 
 
 @pytest.mark.parametrize("family", ["Qwen2", "Llama"])
-def test_the_kernels_keep_the_biases_and_the_scaling(family, monkeypatch):
+def test_the_gradients_and_the_cache_keep_the_biases_and_the_scaling(family):
     theirs, x = their_model(family)[0], ids(1, 100)
     model, expected = imported()[0], theirs(x, labels=x)
     expected.loss.backward()
-    for plain in (True, False):
-        _kernels.choose(model, plain=plain)
-        model.zero_grad()
-        batch = {"x": x[:, :-1], "y": x[:, 1:], "loss_mask": torch.ones(1, 99)}
-        train.next_token_loss(model, batch, train.Settings())["loss"].backward()
-        for kind, p in model.blocks[0].attn.qkv.named_parameters():
-            parts = [theirs.get_parameter(f"model.layers.0.self_attn.{part}_proj.{kind}").grad for part in "qkv"]
-            torch.testing.assert_close(p.grad, torch.cat(parts), atol=1e-5, rtol=1e-3)
+    model(x[:, :-1], x[:, 1:])[1].backward()
+    for kind, p in model.blocks[0].attn.qkv.named_parameters():
+        parts = [theirs.get_parameter(f"model.layers.0.self_attn.{part}_proj.{kind}").grad for part in "qkv"]
+        torch.testing.assert_close(p.grad, torch.cat(parts), atol=1e-5, rtol=1e-3)
 
-    Machine("cpu", "float32").for_sampling(model)
-    taken = counting_steps(monkeypatch)
-    torch.testing.assert_close(token_by_token(model, x), expected.logits, atol=1e-4, rtol=1e-4)
-    assert len(taken) > 150
-    int8.quantize(model)
-    assert (token_by_token(model, x) - expected.logits).norm() < 0.15 * expected.logits.norm()
+    @torch.no_grad()
+    def token_by_token():
+        cache = model.new_cache()
+        return torch.cat([model.logits(model.states(token, None, cache)) for token in x.split(1, 1)], 1)
+
+    torch.testing.assert_close(token_by_token(), expected.logits, atol=1e-4, rtol=1e-4)
+    for name, layer in int8.layers(model).items():
+        if name.startswith("blocks"):
+            model.set_submodule(name, layer)
+    assert 0 < (token_by_token() - expected.logits).norm() < 0.05 * expected.logits.norm()
 
 
 @pytest.mark.slow

@@ -4,8 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import chat, log, write_chats
-from test_model import ids
-from test_to_hf import AWKWARD, CORPUS, awkward_texts, exported, save
+from test_to_hf import AWKWARD, CORPUS, awkward_texts, exported, ids, save
 
 import sample
 import sft

@@ -129,8 +129,9 @@ def test_chunks_bound_the_memory_of_training(tiny):
     assert largest(400) == 4 * 400 * 400 and largest(50) < 4 * 50 * 400
 
 
-def test_a_recomputed_chunk_drops_what_it_dropped_before(tiny):
-    """Then the gradient is the slope of the very function that the forward pass computed."""
+def test_a_recomputed_chunk_drops_what_it_dropped_before(tiny, monkeypatch):
+    """Then the gradient is the slope of the very function that the forward pass computed, all of it in float64."""
+    monkeypatch.setattr(t5_model.RMSNorm, "forward", lambda self, x: torch.rms_norm(x, x.shape[-1:], self.weight))
     model = ours(tiny["gated"], chunk=8, dropout=0.3).model.double().train()
     weight = model.encoder.blocks[0].attn.k.weight
 

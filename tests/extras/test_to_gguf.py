@@ -12,8 +12,7 @@ import pytest
 import torch
 from conftest import TAUGHT, chat, write_chats
 from test_from_hf import imported, their_model
-from test_model import ids
-from test_to_hf import AWKWARD, CORPUS, WITH_TOOLS, awkward_texts, save
+from test_to_hf import AWKWARD, CORPUS, WITH_TOOLS, awkward_texts, ids, save
 
 import sample
 from extras import to_gguf, to_hf

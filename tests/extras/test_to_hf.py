@@ -6,7 +6,6 @@ import pytest
 import sentencepiece as spm
 import torch
 from conftest import TAUGHT, chat, prose, random_model, write_chats
-from test_model import ids
 
 import model as model_py
 from extras import to_gguf, to_hf
@@ -40,6 +39,10 @@ WITH_TOOLS = [
     {"role": "assistant", "content": "Once more.", "tool_calls": CALLS[:1]},
     {"role": "tool", "content": "Sun", "tool_call_id": "1"},
 ]
+
+
+def ids(*shape, vocab=50):
+    return torch.randint(vocab, shape, generator=torch.Generator().manual_seed(1))
 
 
 def awkward_texts(count, extra=()):

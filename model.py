@@ -1,22 +1,22 @@
 """The GPT: token ids in, logits for the next token out.
 
-    python model.py     # the shapes, the parameters and the cost
+    python model.py     # print the shapes, the parameters and the cost
 
-This is a decoder-only transformer (Vaswani et al. 2017, arXiv:1706.03762). It is autoregressive: it predicts each token
-from the ones before it. An embedding turns each id into a vector. A stack of blocks adds to those vectors: attention
-fetches from earlier positions, and then a feed-forward network works on each position alone. An output embedding turns
-the results into logits, one number for each id, which a softmax makes into probabilities.
+This is a decoder-only transformer (Vaswani et al. 2017, arXiv:1706.03762). It predicts each token from the ones before
+it. An embedding turns each id into a vector. A stack of blocks adds to those vectors: attention fetches from earlier
+positions, and then a feed-forward network works on each position alone. An output embedding turns the results into
+logits, one number for each id, which a softmax makes into probabilities.
 
-It is exactly transformers' Qwen3 (or Llama, without QK-norm), and tests/test_model.py holds it to that. A `kernel` is a
-faster stand-in for the formula beside it. support/_kernels.py puts one in, unless the run is --plain or you have
-changed what the formula computes.
+It is exactly transformers' Qwen3 (or Llama, without QK-norm), so its weights run there too.
 
+The file reads from the top down: the whole model, a block, and a block's parts. What only saves time comes last.
 Shapes: B rows, T positions, C the width, H heads, D the size of a head, V the size of the vocabulary.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
+import functools
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
@@ -28,56 +28,127 @@ from torch.utils.checkpoint import checkpoint
 
 @dataclass
 class Config:
-    """The model's shape. A run passes its own value for each field that train.Settings has too: change those there."""
+    """The model's shape. `python train.py` builds this one, and its --depth scales it up."""
 
-    kind: ClassVar[str] = "gpt"
-    vocab: int = 4096  # the default run passes 8192
-    context: int = 128
-    depth: int = 3  # the default run passes 2
-    width: int = 128
-    heads: int = 4  # the default run passes 2
-    kv_heads: int = 0  # 0 means as many as `heads`. Fewer is grouped-query attention
-    head_size: int = 0  # 0 means width / heads
-    ffn_width: int = 0  # 0 means about 8/3 of the width
+    kind: ClassVar[str] = "gpt"  # the name by which a checkpoint finds this class
+    vocab: int = 4096  # V; a run takes it from its tokenizer
+    context: int = 128  # the largest T
+    depth: int = 2  # the number of blocks
+    width: int = 128  # C
+    heads: int = 2  # H
+    kv_heads: int = 0  # heads of keys and values; 0 means H
+    head_size: int = 0  # D; 0 means C / H
+    ffn_width: int = 0  # the feed-forward network's inner width; 0 means about 8/3 C
     rope_base: float = 10_000.0
     norm_eps: float = 1e-6
-    tied: bool = True  # the input embedding is also the output embedding. The default run passes False
+    tied: bool = False  # whether the input embedding is also the output embedding
     qk_norm: bool = True
     dropout: float = 0.0
-    qkv_bias: bool = False  # for an imported Qwen2.5, which has these biases where Qwen3 has QK-norm
-    rope_scaling: list[float] | None = None  # for an imported Llama 3.1 or 3.2: see _RoPE
+    qkv_bias: bool = False  # only an imported Qwen2.5 has these biases
+    rope_scaling: list[float] | None = None  # only an imported Llama 3 has this: see stretch_frequencies
 
     def __post_init__(self) -> None:
         if not self.head_size and self.width % self.heads:
             raise ValueError(f"{self.heads} heads do not divide the width {self.width}: change --heads or --width")
         self.kv_heads = self.kv_heads or self.heads
         self.head_size = self.head_size or self.width // self.heads
-        self.ffn_width = self.ffn_width or max(1, round(self.width / 12)) * 32  # 8/3 of it, in whole 32s
+        self.ffn_width = self.ffn_width or 32 * max(1, round(8 * self.width / 3 / 32))  # a multiple of 32
         if self.heads % self.kv_heads:
             raise ValueError(f"{self.kv_heads} key-value heads do not divide {self.heads} heads: change --kv-heads")
         if self.head_size % 2:
             raise ValueError(f"RoPE needs an even head size, not {self.head_size}: change --heads")
 
     def to_dict(self) -> dict[str, Any]:
-        newer = ("qkv_bias", "rope_scaling")  # left out unless they are used, so that earlier releases read the rest
-        return {name: value for name, value in asdict(self).items() if value or name not in newer}
+        return asdict(self)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    """Attention: each position takes a mean of the values, weighted by how well their keys match its query."""
-    T, D = q.shape[2:]
-    if mask is None:  # the causal mask: a position may attend to itself and to those before it
-        mask = torch.ones(T, T, dtype=torch.bool, device=q.device).tril()
-    scores = torch.einsum("bhqd,bhkd->bhqk", q * D**-0.5, k)  # q @ k.T / sqrt(D), of shape (B, H, T, T)
-    scores = scores + torch.where(mask, 0.0, -torch.inf).to(q.dtype)  # exp(-inf) is 0, so a masked key gets no weight
-    weights = scores.softmax(-1)  # each query's weights add up to 1
-    return torch.einsum("bhqk,bhkd->bhqd", weights.to(v.dtype), v)  # weights @ v, of shape (B, H, T, D)
+class GPT(nn.Module):
+    """Ids to hidden states, those to logits, and those to a loss. Pretraining leaves `segments` and `cache` at None."""
+
+    checkpoint_activations = False  # keep only each block's input, and compute the rest again in the backward pass
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        self.config = cfg
+        self.embed = nn.Embedding(cfg.vocab, cfg.width)
+        self.rotary = RoPE(cfg)
+        self.blocks = nn.ModuleList(Block(cfg) for _ in range(cfg.depth))
+        self.norm: nn.Module = RMSNorm(cfg.width, cfg.norm_eps)
+        self.unembed = None if cfg.tied else nn.Linear(cfg.width, cfg.vocab, bias=False)
+        # A small output embedding makes all ids about equally probable, so the first loss is ln V.
+        nn.init.normal_(self.embed.weight, std=0.02 if cfg.tied else 0.2)
+        if self.unembed is not None:
+            nn.init.normal_(self.unembed.weight, std=0.002)
+
+    def states(self, x: Tensor, segments: Tensor | None = None, cache: list[Cache] | None = None) -> Tensor:
+        """Ids (B, T) to hidden states (B, T, C): what the model has made of the text up to each position."""
+        start = cache[0].length if cache else 0  # the positions that an earlier call has read
+        positions = torch.arange(start + x.size(1), device=x.device)
+        cos, sin = self.rotary(start, len(positions))
+        mask = attention_mask(positions[start:], positions, segments)
+        h = F.dropout(self.embed(x.long()), self.config.dropout, self.training)  # the residual stream
+        for i, block in enumerate(self.blocks):
+            if self.checkpoint_activations and cache is None:
+                block = functools.partial(checkpoint, block, use_reentrant=False)  # type: ignore[assignment]
+            h = block(h, cos, sin, mask, cache[i] if cache else None)
+        return self.norm(h)
+
+    def logits(self, states: Tensor) -> Tensor:
+        """Hidden states (B, T, C) to logits (B, T, V): each state's dot product with each id's output embedding."""
+        return F.linear(states, self.embed.weight) if self.unembed is None else self.unembed(states)
+
+    def loss(self, logits: Tensor, y: Tensor, loss_mask: Tensor | None = None, label_smoothing: float = 0.0) -> Tensor:
+        """Cross-entropy: the mean of -log(the probability that the logits give the target), where the mask is 1."""
+        logits, y = logits.float().flatten(0, -2), y.long().flatten()  # (B * T, V) and (B * T)
+        losses = F.cross_entropy(logits, y, reduction="none", label_smoothing=label_smoothing)
+        counts = y >= 0 if loss_mask is None else loss_mask.flatten() == 1
+        return (losses * counts).sum() / counts.sum().clamp(min=1)
+
+    def forward(
+        self,
+        x: Tensor,  # (B, T) ids
+        y: Tensor | None = None,  # (B, T) the targets: the ids that really came next
+        loss_mask: Tensor | None = None,  # (B, T) 1 where a target counts
+        *,
+        segments: Tensor | None = None,  # (B, T) which conversation each id is in: see sft.py
+        cache: list[Cache] | None = None,  # what came before x: see sample.py
+    ) -> tuple[Tensor, Any]:
+        """The three steps above in one call, for scripts of your own. The stages call them one by one."""
+        logits = self.logits(self.states(x, segments, cache))
+        return logits, None if y is None else self.loss(logits, y, loss_mask)
+
+    def new_cache(self) -> list[Cache]:
+        return [Cache() for _ in self.blocks]
+
+    def num_params(self) -> int:
+        return sum(p.numel() for p in self.parameters())
+
+    def flops_per_token(self) -> int:
+        """A weight costs a multiply and an add going forward, and twice that going back. Attention costs the rest."""
+        cfg = self.config
+        weights = sum(p.numel() for p in self.blocks.parameters() if p.ndim > 1) + cfg.vocab * cfg.width
+        attention = cfg.depth * cfg.heads * cfg.head_size * cfg.context
+        return 6 * (weights + attention)
 
 
-def attend_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    """The same in PyTorch's own kernel. Where it can, that is FlashAttention, which never stores the T x T scores."""
-    causal, grouped = mask is None and q.size(2) > 1, k.size(1) < q.size(1)
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
+class Block(nn.Module):
+    """Each `x +` is a residual connection (He et al. 2015, arXiv:1512.03385), by which gradients reach early blocks."""
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        self.attn_norm = RMSNorm(cfg.width, cfg.norm_eps)
+        self.attn = Attention(cfg)
+        self.ffn_norm = RMSNorm(cfg.width, cfg.norm_eps)
+        self.ffn = FeedForward(cfg)
+        self.dropout = nn.Dropout(cfg.dropout)
+        # With these at zero a new block passes its input on unchanged, so a deep model starts as a shallow one.
+        nn.init.zeros_(self.attn.out.weight)
+        nn.init.zeros_(self.ffn.down.weight)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, cache: Cache | None) -> Tensor:
+        x = x + self.dropout(self.attn(self.attn_norm(x), cos, sin, mask, cache))
+        x = x + self.dropout(self.ffn(self.ffn_norm(x)))
+        return x
 
 
 class Attention(nn.Module):
@@ -88,25 +159,45 @@ class Attention(nn.Module):
         self.head_size = D = cfg.head_size
         self.qkv = QKV(cfg.width, (cfg.heads * D, cfg.kv_heads * D, cfg.kv_heads * D), cfg.qkv_bias)
         self.out = nn.Linear(cfg.heads * D, cfg.width, bias=False)
-        # QK-norm (Henry et al. 2020, arXiv:2010.04245) bounds the attention scores, which keeps training stable.
+        # QK-norm (Dehghani et al. 2023, arXiv:2302.05442) bounds the attention scores, which keeps training stable.
         self.q_norm = RMSNorm(D, cfg.norm_eps) if cfg.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(D, cfg.norm_eps) if cfg.qk_norm else nn.Identity()
-        self.kernel: Callable[..., Tensor] | None = attend_fused
+        self.may_fuse = True  # --plain turns this off
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, cache: Cache | None) -> Tensor:
         B, T, _ = x.shape
-        q, k, v = (part.view(B, T, -1, self.head_size) for part in self.qkv(x))  # (B, T, H, D)
-        q, k = self.q_norm(q), self.k_norm(k)
-        q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)  # RoPE: this is how position enters the model
-        q, k, v = (part.to(v.dtype).transpose(1, 2) for part in (q, k, v))  # (B, H, T, D)
+        q, k, v = (part.view(B, T, -1, self.head_size).transpose(1, 2) for part in self.qkv(x))  # (B, H, T, D)
+        q = rotate(self.q_norm(q), cos, sin)  # RoPE: this is how position enters the model
+        k = rotate(self.k_norm(k), cos, sin)
         if cache is not None:
             k, v = cache.extend(k, v)
         # Grouped-query attention (Ainslie et al. 2023, arXiv:2305.13245): several heads share their keys and values.
-        group = q.size(1) // k.size(1)  # 1 by default
-        if group > 1 and (T > 1 or not self.kernel):  # for one new token, the kernel does the sharing itself
+        if (group := q.size(1) // k.size(1)) > 1:
             k, v = (part[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for part in (k, v))
-        y = self.kernel(q, k, v, mask) if self.kernel else attend(q, k, v, mask)
+        fused = T >= LONG_ROW and self.may_fuse and can_fuse(k.size(2))
+        y = attend_fused(q, k, v, mask) if fused else attend(q, k, v, mask)
         return self.out(y.transpose(1, 2).reshape(B, T, -1))  # the heads side by side, and back to (B, T, C)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """Each position takes a mean of the values, weighted by how well their keys match its query."""
+    scores = (q / q.size(-1) ** 0.5) @ k.mT  # (B, H, T, T)
+    scores = scores + torch.where(mask, 0.0, -torch.inf)  # exp(-inf) is 0, so a masked key gets no weight
+    weights = scores.softmax(-1)  # each query's weights add up to 1
+    return weights.to(v.dtype) @ v  # (B, H, T, D)
+
+
+def attention_mask(queries: Tensor, keys: Tensor, segments: Tensor | None = None) -> Tensor:
+    """Which positions may attend to which. In the causal mask, a query (a row) sees the keys up to its own position.
+
+    1 0 0
+    1 1 0
+    1 1 1
+    """
+    mask = keys <= queries[:, None]
+    if segments is not None:  # the document mask: and of those, only the ones in its own conversation
+        mask = mask & (segments[:, None, queries, None] == segments[:, None, None, keys])  # (B, 1, T, T)
+    return mask
 
 
 class QKV(nn.Linear):
@@ -118,60 +209,6 @@ class QKV(nn.Linear):
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
         return F.linear(x, self.weight, self.bias).split(self.sizes, -1)
-
-
-def attention_mask(x: Tensor, start: int, segments: Tensor | None) -> Tensor | None:
-    """True where a query (a row) may attend to a key (a column). None stands for the plain causal mask."""
-    T = x.size(1)
-    if segments is None and (start == 0 or T == 1):
-        return None
-    causal = torch.ones(T, start + T, dtype=torch.bool, device=x.device).tril(start)  # `start` keys are in the cache
-    if segments is None:
-        return causal
-    return causal & (segments[:, None, -T:, None] == segments[:, None, None, :])  # the document mask: see sft.py
-
-
-class _RoPE(nn.Module):
-    """Rotary position embedding (Su et al. 2021, arXiv:2104.09864): a position is a set of angles, as on a clock."""
-
-    def __init__(self, cfg: Config) -> None:
-        super().__init__()
-        frequencies = 1 / cfg.rope_base ** (torch.arange(0, cfg.head_size, 2) / cfg.head_size)
-        if cfg.rope_scaling:  # to lengthen a context, slow down the hands that made only a few turns in the old one
-            factor, few, many, old_context = cfg.rope_scaling
-            turns = frequencies * old_context / (2 * torch.pi)
-            frequencies = torch.lerp(frequencies / factor, frequencies, ((turns - few) / (many - few)).clamp(0, 1))
-        angles = torch.arange(cfg.context)[:, None, None] * frequencies  # (context, 1, D / 2)
-        self.cos = nn.Buffer(torch.cat([angles.cos(), angles.cos()], -1), persistent=False)
-        self.sin = nn.Buffer(torch.cat([-angles.sin(), angles.sin()], -1), persistent=False)
-
-    def forward(self, start: int, end: int) -> tuple[Tensor, Tensor]:
-        if end > len(self.cos):
-            raise ValueError(f"{end} tokens do not fit the model's context of {len(self.cos)}")
-        return self.cos[start:end], self.sin[start:end]
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair of channels by its position's angle. Of two positions, q . k then feels only their distance.
-
-    Channel i pairs with channel i + D/2: (a, b) becomes (a cos - b sin, b cos + a sin). `sin` carries the minus.
-    """
-    return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, -1), sin)  # x * cos + (x with its halves swapped) * sin
-
-
-class RMSNorm(nn.Module):
-    """Divide each vector by its root mean square, then scale it (Zhang and Sennrich 2019, arXiv:1910.07467)."""
-
-    def __init__(self, size: int, eps: float) -> None:
-        super().__init__()
-        self.weight, self.eps = nn.Parameter(torch.ones(size)), eps
-        self.kernel: Callable[..., Tensor] | None = None
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.kernel:
-            return self.kernel(x, self.weight, self.eps)
-        mean_square = x.float().square().mean(-1, keepdim=True)
-        return (x / (mean_square + self.eps).sqrt()).to(self.weight.dtype) * self.weight
 
 
 class FeedForward(nn.Module):
@@ -187,90 +224,47 @@ class FeedForward(nn.Module):
         return self.down(F.silu(self.gate(x)) * self.up(x))
 
 
-class Block(nn.Module):
-    """Each `x +` is a residual connection (He et al. 2015, arXiv:1512.03385), by which gradients reach early blocks."""
+class RMSNorm(nn.Module):
+    """Divide each vector by its root mean square, then scale it (Zhang and Sennrich 2019, arXiv:1910.07467)."""
+
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(size))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        mean_square = x.float().square().mean(-1, keepdim=True)
+        return (x * (mean_square + self.eps).rsqrt() * self.weight).to(x.dtype)
+
+
+class RoPE(nn.Module):
+    """Rotary position embedding (Su et al. 2021, arXiv:2104.09864): a position is a set of angles.
+
+    Think of a clock with D/2 hands, from fast to slow. Each position advances every hand by that hand's frequency.
+    """
 
     def __init__(self, cfg: Config) -> None:
         super().__init__()
-        self.attn_norm, self.attn = RMSNorm(cfg.width, cfg.norm_eps), Attention(cfg)
-        self.ffn_norm, self.ffn = RMSNorm(cfg.width, cfg.norm_eps), FeedForward(cfg)
-        self.dropout = cfg.dropout
-        # With these at zero a new block passes its input on unchanged, so a deep model starts as a shallow one.
-        nn.init.zeros_(self.attn.out.weight)
-        nn.init.zeros_(self.ffn.down.weight)
+        frequencies = 1 / cfg.rope_base ** (torch.arange(0, cfg.head_size, 2) / cfg.head_size)
+        if cfg.rope_scaling:
+            frequencies = stretch_frequencies(frequencies, *cfg.rope_scaling)
+        angles = torch.arange(cfg.context)[:, None] * frequencies  # (context, D/2)
+        self.cos = nn.Buffer(angles.cos(), persistent=False)
+        self.sin = nn.Buffer(angles.sin(), persistent=False)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor:
-        x = x + F.dropout(self.attn(self.attn_norm(x), cos, sin, mask, cache), self.dropout, self.training)
-        return x + F.dropout(self.ffn(self.ffn_norm(x)), self.dropout, self.training)
+    def forward(self, start: int, end: int) -> tuple[Tensor, Tensor]:
+        if end > len(self.cos):
+            raise ValueError(f"{end} tokens do not fit the model's context of {len(self.cos)}")
+        return self.cos[start:end], self.sin[start:end]
 
 
-class GPT(nn.Module):
-    checkpoint_activations = False  # keep only each block's input, and compute the rest again in the backward pass
-    loss_kernel = False  # whether a kernel may stand in for `logits` and the loss together: see train.cross_entropy
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn each pair of channels (a, b) by its angle. Then q . k depends only on the distance between two positions."""
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
 
-    def __init__(self, cfg: Config) -> None:
-        super().__init__()
-        self.config = cfg
-        self.embed = nn.Embedding(cfg.vocab, cfg.width)
-        self.rotary = _RoPE(cfg)
-        self.blocks = nn.ModuleList(Block(cfg) for _ in range(cfg.depth))
-        self.norm: nn.Module = RMSNorm(cfg.width, cfg.norm_eps)
-        self.unembed = None if cfg.tied else nn.Linear(cfg.width, cfg.vocab, bias=False)
-        # A small output embedding makes all ids about equally probable: the loss is ln V. --from-counts sets both anew.
-        nn.init.normal_(self.embed.weight, std=0.02 if cfg.tied else 0.2)
-        if self.unembed:
-            nn.init.normal_(self.unembed.weight, std=0.002)
 
-    def states(self, x: Tensor, segments: Tensor | None = None, cache: list[Cache] | None = None) -> Tensor:
-        """Ids (B, T) to hidden states (B, T, C): what the model has made of the text up to each position."""
-        start = cache[0].length if cache else 0
-        cos, sin = self.rotary(start, start + x.size(1))
-        mask = attention_mask(x, start, segments)
-        h = F.dropout(self.embed(x.long()), self.config.dropout, self.training)  # the residual stream
-        for i, block in enumerate(self.blocks):
-            if self.checkpoint_activations and h.requires_grad:
-                h = checkpoint(block, h, cos, sin, mask, None, use_reentrant=False)
-            else:
-                h = block(h, cos, sin, mask, cache[i] if cache else None)
-        return self.norm(h)
-
-    def logits(self, states: Tensor) -> Tensor:
-        """Hidden states (B, T, C) to logits (B, T, V): each state's dot product with each id's output embedding."""
-        return F.linear(states, (self.unembed or self.embed).weight)
-
-    def forward(
-        self,
-        x: Tensor,  # (B, T) ids
-        y: Tensor | None = None,  # (B, T) the targets: the ids that really came next
-        loss_mask: Tensor | None = None,  # (B, T) 1 where a target counts
-        *,
-        segments: Tensor | None = None,  # (B, T) each id's conversation in a packed row; with a cache, its ids' too
-        cache: list[Cache] | None = None,  # what came before x. Without y, only the last position gets logits then
-        label_smoothing: float = 0.0,
-        shortlist: Tensor | None = None,  # these two are for scripts that use train.with_shortlist
-        boost: Tensor | None = None,
-    ) -> tuple[Tensor, Any]:
-        """The logits, and with targets a loss for your own scripts. A run's loss is train.next_token_loss instead."""
-        states = self.states(x, segments, cache)
-        logits = self.logits(states[:, -1:] if cache and y is None else states)
-        if y is None:
-            return logits, None
-        scored = (logits if shortlist is None else logits[..., shortlist]).float() + (0 if boost is None else boost)
-        y = y.long().flatten() if loss_mask is None else y.long().masked_fill(loss_mask != 1, -100).flatten()
-        total = F.cross_entropy(scored.flatten(0, 1), y, reduction="sum", label_smoothing=label_smoothing)
-        return logits, total / (y != -100).sum().clamp(min=1)
-
-    def new_cache(self) -> list[Cache]:
-        return [Cache() for _ in self.blocks]
-
-    def num_params(self) -> int:
-        return sum(p.numel() for p in self.parameters())
-
-    def flops_per_token(self) -> int:
-        """A weight costs a multiply and an add going forward, and twice that going back. Attention costs the rest."""
-        cfg = self.config
-        weights = sum(p.numel() for p in self.blocks.parameters() if p.ndim > 1) + cfg.vocab * cfg.width
-        return 6 * weights + 6 * cfg.depth * cfg.heads * cfg.head_size * cfg.context
+# ---- That is the whole model. The rest is for generating text, for long rows and for imported models.
 
 
 class Cache:
@@ -278,20 +272,49 @@ class Cache:
 
     def __init__(self) -> None:
         self.length = 0
-        self.k = self.v = torch.empty(0, 0, 0, 0)  # (B, H, room, D)
+        self.k = self.v = torch.empty(0)  # (B, H, length, D)
 
     def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        start, self.length = self.length, self.length + k.size(2)
-        if self.length > self.k.size(2):  # double the room, so that copying stays rare
-            old = (self.k, self.v) if start else (k, v)
-            self.k, self.v = (F.pad(part, (0, 0, 0, self.length)) for part in old)
-        self.k[:, :, start : self.length] = k
-        self.v[:, :, start : self.length] = v
-        return self.k[:, :, : self.length], self.v[:, :, : self.length]
+        if self.length:
+            k = torch.cat([self.k[:, :, : self.length], k], 2)
+            v = torch.cat([self.v[:, :, : self.length], v], 2)
+        self.k, self.v, self.length = k, v, k.size(2)
+        return k, v
+
+    def select(self, rows: list[int]) -> Cache:
+        """A new cache with these rows. By repeating a row, several texts go on from a prompt that was read once."""
+        new = copy.copy(self)
+        new.k, new.v = self.k[rows], self.v[rows]
+        return new
+
+
+LONG_ROW = 512  # tokens
+
+
+def attend_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """PyTorch's fused `attend`, which never stores the T x T scores (FlashAttention, arXiv:2205.14135)."""
+    only_causal = mask.ndim == 2 and q.size(2) == k.size(2)  # its fastest form takes no mask
+    return F.scaled_dot_product_attention(q, k, v, None if only_causal else mask, is_causal=only_causal)
+
+
+@functools.cache
+def can_fuse(length: int) -> bool:
+    """Try both on random numbers. If you have changed `attend` or the mask they differ, and then your code runs."""
+    with torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        q, k, v = 4 * torch.randn(3, 1, 2, length, 8, generator=torch.Generator().manual_seed(0))
+        mask = attention_mask(torch.arange(length), torch.arange(length))
+        return torch.allclose(attend(q, k, v, mask), attend_fused(q, k, v, mask), atol=1e-3)
+
+
+def stretch_frequencies(frequencies: Tensor, factor: float, few: float, many: float, old_context: float) -> Tensor:
+    """Llama 3 lengthens its context by slowing down the hands of RoPE that made only a few turns in the old one."""
+    turns = frequencies * old_context / (2 * torch.pi)
+    unchanged = ((turns - few) / (many - few)).clamp(0, 1)
+    return torch.lerp(frequencies / factor, frequencies, unchanged)
 
 
 if __name__ == "__main__":
-    model = GPT(Config(vocab=8192, depth=2, heads=2, tied=False))  # what `python train.py` builds
+    model = GPT(Config())
     for name, p in model.named_parameters():
         print(f"{name:32} {tuple(p.shape)}")
-    print(f"{model.num_params():,} parameters; up to {model.flops_per_token():,} FLOPs to train on a token")
+    print(f"{model.num_params():,} parameters; {model.flops_per_token():,} FLOPs to train on a token")

@@ -11,6 +11,7 @@ Muon is for the matrices inside the blocks. train.make_optimizer gives the embed
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -48,8 +49,6 @@ def orthogonalize(g: Tensor, float32: bool = False) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """A weight of three or more dimensions is a stack of matrices, such as the experts of a mixture of experts."""
 
-    kernel: Callable[[list[Tensor], bool], list[Tensor]] | None = None  # stands in for `orthogonalize`, as in model.py
-
     def __init__(
         self,
         params: Iterable[Tensor] | Iterable[dict[str, Any]],
@@ -60,7 +59,7 @@ class Muon(torch.optim.Optimizer):
         float32: bool = False,  # orthogonalise in float32 even where bfloat16 is faster
     ) -> None:
         super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
-        if any(p.ndim < 2 for group in self.param_groups if not group.get("adamw") for p in group["params"]):
+        if any(p.ndim < 2 for group in self.param_groups for p in group["params"]):
             raise ValueError("Muon takes matrices only: give RMSNorm weights and biases to AdamW")
         self.float32 = float32
         self.split: dict[Tensor, Sequence[int]] = {}
@@ -73,33 +72,43 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = torch.enable_grad()(closure)() if closure else None
         for group in self.param_groups:
-            if group.get("adamw"):  # only in older scripts: see the end of this file
-                _adamw_step(self, group)
-            else:
-                self._muon_step(group)
+            matrices, updates = [], []
+            for p in (p for p in group["params"] if p.grad is not None):
+                if not self.state[p]:
+                    self.state[p]["momentum"] = torch.zeros_like(p)
+                momentum = self.state[p]["momentum"].lerp_(p.grad, 1 - group["momentum"])  # a running mean of gradients
+                update = p.grad.lerp(momentum, group["momentum"])  # Nesterov momentum: where that mean is about to go
+                p.mul_(1 - group["lr"] * group["weight_decay"])
+                matrices += p.split(self.split.get(p, len(p)))
+                updates += update.split(self.split.get(p, len(p)))
+            for matrix, update in zip(matrices, orthogonalize_each(updates, self.float32), strict=True):
+                rows, columns = matrix.shape[-2:]
+                size = group["lr"] * max(1, rows / columns) ** 0.5  # a tall matrix spreads its step over more outputs
+                matrix.sub_(update * size)
         return loss
 
-    def _muon_step(self, group: dict[str, Any]) -> None:
-        matrices, updates = [], []
-        for p in (p for p in group["params"] if p.grad is not None):
-            if not self.state[p]:
-                self.state[p]["momentum"] = torch.zeros_like(p)
-            momentum = self.state[p]["momentum"].lerp_(p.grad, 1 - group["momentum"])  # a running mean of gradients
-            update = p.grad.lerp(momentum, group["momentum"])  # Nesterov momentum: where that mean is about to go
-            p.mul_(1 - group["lr"] * group["weight_decay"])
-            matrices += p.split(self.split.get(p, len(p)))
-            updates += update.split(self.split.get(p, len(p)))
-        if self.kernel:
-            updates = self.kernel(updates, self.float32)
-        else:
-            updates = [orthogonalize(update, self.float32) for update in updates]
-        for matrix, update in zip(matrices, updates, strict=True):
-            rows, columns = matrix.shape[-2:]
-            size = group["lr"] * max(1, rows / columns) ** 0.5  # a tall matrix spreads its step over more outputs
-            matrix.sub_(update * size)
 
-    # This is torch's own method, less a wrapper that spends two seconds importing the compiler.
-    add_param_group = getattr(torch.optim.Optimizer.add_param_group, "__wrapped__")  # noqa: B009
+def orthogonalize_each(updates: list[Tensor], float32: bool) -> list[Tensor]:
+    """Those of one shape are stacked and go through `orthogonalize` together, which is faster than one by one."""
+    by_shape = defaultdict(list)
+    for update in updates:
+        by_shape[update.shape].append(update)
+    results = {shape: list(orthogonalize(torch.stack(alike), float32)) for shape, alike in by_shape.items()}
+    return [results[update.shape].pop(0) for update in updates]
+
+
+class Combined(torch.optim.Optimizer):
+    """Several optimizers that step as one, each with its own weights. They share their groups and state with it."""
+
+    def __init__(self, *optimizers: torch.optim.Optimizer) -> None:
+        super().__init__([group for optimizer in optimizers for group in optimizer.param_groups], {})
+        self.optimizers = optimizers
+        for optimizer in optimizers:
+            optimizer.state = self.state
+
+    def step(self) -> None:  # type: ignore[override]
+        for optimizer in self.optimizers:
+            optimizer.step()
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -109,24 +118,6 @@ def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cpu":
         return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return False  # Apple's older GPUs emulate it, and a TPU rounds float32 products to bfloat16 by itself
-
-
-# No run uses the next three. They keep older scripts working, which mark a group for AdamW with `adamw=True`.
-OPTIMIZERS = {"muon": (0.015, 0.006), "adamw": (0.002, 0.006), "sgd": (0.3, 0.3)}
-
-
-def build_optimizer(name: str, groups: list[dict[str, Any]], **for_muon: Any) -> torch.optim.Optimizer:
-    if name == "sgd":
-        return torch.optim.SGD(groups, momentum=0.9, nesterov=True)
-    if name == "adamw":
-        return torch.optim.AdamW(groups, lr=0.02, betas=(0.9, 0.99), eps=1e-10, weight_decay=0.0)
-    return Muon(groups, momentum=0.9, **for_muon)
-
-
-def _adamw_step(owner: Muon, group: dict[str, Any]) -> None:
-    adamw = torch.optim.AdamW([dict(group)], betas=(0.7, 0.99), eps=1e-10)
-    adamw.state = owner.state
-    adamw.step()
 
 
 if __name__ == "__main__":

@@ -13,45 +13,47 @@ segment numbers, confines attention to each conversation, so that none can see i
     loss mask  0             0        0  0       0             1     1 1       0             0
     segment    1             1        1  1       1             1     1 1       2             2
 
+A model that was taught only single exchanges has never seen a second question, and fails at one. So those are first
+joined into conversations, at random, and then packed.
+
 A model that trains only on your chats forgets what else it knew. So an imported chat model first writes chats of its
 own, and is held to its replies in those while it learns yours. This is replay (Marek et al. 2026, arXiv:2605.26097).
 """
 
 import bisect
+import copy
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
+import sample
 from model import GPT
-from support.cli.console import run_script, show
-from support.cli.settings import AUTO, Amount, Columns, Encoding, File, Fraction, Paths, Positive
+from support.cli.console import progress, run_script, show
+from support.cli.settings import AUTO, Amount, ChatSettings, Fraction, Positive, Ratio
 from support.machine import Machine
-from support.runs import fine_tuning, resume, sft_job
-from support.runs import replay as _replay
+from support.runs import fine_tuning, replay, resume
+from support.runs.fine_tuning import Inputs
 from support.runs.run import Run
-from tokenizer import Chat
-from train import Batch, Rows, Training, cross_entropy, derive_rates, fit, step_tokens
+from support.runs.stopwatch import Stopwatch
+from tokenizer import Chat, Tokenizer
+from train import Batch, Rows, Training, cross_entropy, derive_rates, fit, next_token_loss, step_tokens, where_needed
 
-Example = np.ndarray  # (2, length): a conversation's ids, and its loss mask
+# ---- 1. Settings
 
 
 @dataclass(frozen=True)
-class Settings(Training):  # train.Training has the optimizer's and the schedule's
+class Settings(Training, ChatSettings):  # ChatSettings adds --base, --chats, --val-chats and how to read them
     stage: ClassVar[str] = "sft"
     # Fine-tuning
-    base: File | None = None  # the checkpoint to start from
-    chats: Paths | None = None  # files, folders or URLs; without it, questions about Python's library
-    columns: Columns | None = None  # the two columns or keys to read, if the file's own are not recognised
-    system: str | None = None  # a system text for each chat that has none
-    encoding: Encoding | None = None  # of the files that are not Unicode, such as cp1252
-    val_frac: Fraction = AUTO  # the share of the chats to hold out for validation
-    val_chats: Paths | None = None  # or other chats to validate on
-    replay: Amount = AUTO  # the tokens of the model's own chats that are added to a row, for each token of yours
+    join: bool = AUTO  # join single exchanges into conversations: yes, unless a quarter of the chats are longer
+    replay: Ratio = AUTO  # the tokens of the model's own chats that are added to a row, for each token of yours
     minutes: Positive | None = None  # time this machine, and take as many steps as fit in this time
     weight_decay: Amount = 0.0  # it would make the model forget its pretraining
     dropout: Fraction = 0.0  # the share of activations that are zeroed at random, against overfitting
@@ -59,7 +61,10 @@ class Settings(Training):  # train.Training has the optimizer's and the schedule
     out: str = "runs/chat"  # the folder of checkpoints and log.jsonl
 
 
-def derive(args: Settings, rows: int, width: int, devices: int = 1, imported: bool = False) -> Settings:
+AnySettings = TypeVar("AnySettings", bound=Settings)  # extras/lora.py adds to them
+
+
+def derive(args: AnySettings, rows: int, width: int, devices: int = 1, imported: bool = False) -> AnySettings:
     """Four epochs; but enough steps for a handful of chats to sink in, and fewer epochs on a large set."""
     batch, fewest_steps = int(step_tokens(rows * args.context) / args.context), 60
     if imported:  # a model that was pretrained elsewhere learns from fewer tokens, and each costs far more
@@ -72,11 +77,51 @@ def derive(args: Settings, rows: int, width: int, devices: int = 1, imported: bo
     return derive_rates(args, width, scale=0.5, imported=imported)
 
 
-def _derive_context(lengths: list[int], base_context: int, imported: bool) -> int:
+def derive_context(lengths: Sequence[int], base_context: int, imported: bool) -> int:
     """Rows that hold 99% of the chats. Short ones would pack badly, and very long ones are slow."""
     needed = 32 * math.ceil(sorted(lengths)[math.ceil(0.99 * (len(lengths) - 1))] / 32)
     shortest, longest = min(base_context, 256 if imported else 512, sum(lengths)), max(base_context, 2048)
     return max(shortest, min(needed, longest))
+
+
+# ---- 2. A chat to ids and a loss mask
+
+Example = np.ndarray  # (2, length): a conversation's ids, and its loss mask
+
+
+def render(chats: Sequence[Chat], tok: Tokenizer) -> list[Example]:
+    return [np.array(tok.render(chat), np.int32) for chat in progress(iterable=chats, desc="tokenizing", delay=1)]
+
+
+def shorten(example: Example, context: int) -> Example | None:
+    """Cut a conversation after its last reply that fits. Half a reply would teach the model not to stop."""
+    learned = np.append(example[1], 0)
+    ends = np.flatnonzero(learned[:-1] > learned[1:]) + 1
+    ends = ends[ends <= context + 1]
+    return example[:, : ends[-1]] if len(ends) else None
+
+
+def fitting(examples: Sequence[Example], context: int) -> list[Example]:
+    return [short for example in examples if (short := shorten(example, context)) is not None]
+
+
+def join_at_random(chats: Sequence[Chat], lengths: Sequence[int], room: int, rng: np.random.Generator) -> list[Chat]:
+    """Single exchanges with the same system text become conversations, of five exchanges on average if they fit."""
+    joined: list[Chat] = []
+    length, open_to = 0, None  # the latest conversation's length, and the system text of those that may join it
+    for i in sorted(rng.permutation(len(chats)), key=lambda i: str(chats[i][:-2])):  # by system text, else at random
+        system, exchange = chats[i][:-2], chats[i][-2:]
+        is_single = fine_tuning.is_single_exchange(chats[i])
+        if is_single and system == open_to and length + lengths[i] <= room and rng.random() < 0.8:
+            joined[-1] = joined[-1] + exchange
+            length += lengths[i]
+        else:
+            joined.append(chats[i])
+            length, open_to = lengths[i], system if is_single else None
+    return joined
+
+
+# ---- 3. Packing
 
 
 def pack(lengths: Sequence[int], room: int) -> list[list[int]]:
@@ -116,59 +161,133 @@ def chat_rows(examples: Sequence[Example], context: int) -> Rows:
     return Rows(len(rows), take)
 
 
-def shorten(example: Example, context: int) -> Example | None:
-    """Cut a conversation after its last reply that fits. Half a reply would teach the model not to stop."""
-    learned = np.append(example[1], 0)
-    ends = np.flatnonzero(learned[:-1] > learned[1:]) + 1
-    ends = ends[ends <= context + 1]
-    return example[:, : ends[-1]] if len(ends) else None
+def joined_rows(chats: Sequence[Chat], lengths: Sequence[int], tok: Tokenizer, args: Settings) -> Rows:
+    """Packed rows whose exchanges are joined anew for each epoch, so that no reply is tied to what came before it."""
+
+    @functools.lru_cache(maxsize=2)
+    def rows_of(epoch: int) -> Rows:
+        joined = join_at_random(chats, lengths, args.context + 1, np.random.default_rng([args.seed, epoch, 3]))
+        return chat_rows(fitting(render(joined, tok), args.context), args.context)
+
+    def take(numbers: np.ndarray) -> Batch:
+        rows = [rows_of(number // size).take(np.array([number % size])) for number in numbers]
+        return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
+
+    size = rows_of(0).size
+    return Rows(size, take)
 
 
-def is_held_out(chat: Chat, share: float) -> bool:
-    """Decided by the chat's own text, so copies stay on one side, and no chat changes sides when the file grows."""
-    return int(fine_tuning.digest(chat)[:8], 16) / 16**8 < share
+def make_rows(inputs: Inputs, args: AnySettings) -> tuple[Rows, Rows | None, AnySettings]:
+    """The rows to train on, those to validate on, and the settings with their context."""
+    tok = inputs.start.tok
+    train, val = render(inputs.chats, tok), render(inputs.val_chats, tok)
+    lengths = [example.shape[1] for example in train + val]
+    args = args.fill(context=derive_context(lengths, inputs.start.model.config.context, tok.imported))
+    args = args.fill(join=np.mean([fine_tuning.is_single_exchange(chat) for chat in inputs.chats]).item() > 0.75)
+    short, short_val = fitting(train, args.context), fitting(val, args.context)
+    fine_tuning.check_lengths(train, short, "chats", args)
+    fine_tuning.check_lengths(val, short_val, "chats to validate on", args)
+    rows = joined_rows(inputs.chats, lengths, tok, args) if args.join else chat_rows(short, args.context)
+    fine_tuning.describe(short, len(short_val), rows.size, tok, args.join)
+    return rows, chat_rows(short_val, args.context) if short_val else None, args
 
 
-def split(job: sft_job.Job, args: Settings) -> tuple[Rows, Rows | None, Settings]:
-    """The rows to train on and to validate on. A short file is taught whole: each chat may hold a fact that matters."""
-    whole = sft_job.tokenize(job)
-    context = args.context or _derive_context([one.shape[1] for one in whole], job.config.context, job.tok.imported)
-    args = args.fill(context=context, val_frac=0.0 if job.val_chats or len(job.chats) < 500 else 0.03)
-    short = [shorten(example, context) for example in whole]
-    sft_job.check_lengths(job, whole, short, context)
-    held = [is_held_out(chat, args.val_frac) for chat in job.chats] + [True] * len(job.val_chats)
-    train = [example for example, out in zip(short, held, strict=True) if example is not None and not out]
-    val = [example for example, out in zip(short, held, strict=True) if example is not None and out]
-    if not train or (len(train + val) * args.val_frac < 1 and not job.val_chats):  # too few to spare any
-        train, val = train + val, []
-    rows = chat_rows(train, context)
-    fine_tuning.describe(job.chats, train, len(val), rows.size, context, job.tok)
-    return rows, chat_rows(val, context) if val else None, args
-
-
-def replay_loss(model: GPT, batch: Batch, args: Settings) -> dict[str, torch.Tensor]:
-    """Cross-entropy on your replies, plus on each replayed token the KL divergence from the base model's prediction."""
-    states, replayed = model.states(batch["x"], batch["segments"]), batch["replayed"]
-    log_p = model.logits(states[replayed]).float().log_softmax(-1).gather(1, batch["base_ids"][replayed])
-    kl = F.kl_div(log_p, batch["base_p"][replayed], reduction="sum") / batch["loss_mask"].sum()  # tokens weigh alike
-    return {"loss": cross_entropy(model, states, batch, args.label_smoothing) + kl, "kl": kl}
+# ---- 4. The run. Its loss is train.next_token_loss, where the loss mask and the segments do their work.
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args, last = resume.parse(Settings, __doc__, argv)
-    job = sft_job.read(args, last, Machine(args.device, args.dtype))  # the base model, its tokenizer and the chats
-    train, val, args = split(job, args)
+    machine = Machine(args.device, args.dtype)
+    inputs, args = fine_tuning.read_inputs(args, last, machine)  # the base model, and the chats, some of them held out
+    train, val, args = make_rows(inputs, args)
     if args.show:
-        return show(fine_tuning.bracketed_row(train.take(np.array([train.size * 3 // 4])), job.tok))
+        return show(fine_tuning.bracketed_row(train.take(np.array([train.size * 3 // 4])), inputs.start.tok))
 
-    def learn(model: GPT, run: Run) -> None:
-        if not run.args.replay:
-            return fit(model, train, val, run)
-        fit(model, _replay.added(train, model, job.chats, run, times=2), val, run, loss=replay_loss)
+    sizes = train.size, inputs.start.model.config.width, machine.devices, inputs.start.tok.imported
+    if args.minutes and not last:
+        usual = derive(args, *sizes)
+        args = args.fill(steps=steps_in_time(copy.deepcopy(build_model(inputs, usual)), train, inputs, usual, machine))
+    args = derive(args, *sizes)
 
-    model, run = sft_job.start(job, args, train.size, derive, learn)  # for --minutes, it times `learn` first
-    learn(model, run)
-    sft_job.finish(job, model, run, [chat for chat in job.chats if val and is_held_out(chat, args.val_frac)])
+    model = build_model(inputs, args)
+    run = fine_tuning.new_run(args, machine, inputs.start, inputs.sources, keep_best=True)
+    train_on(train, val, model, inputs.chats, run)
+    show_replies(model, inputs, run)
+
+
+def build_model(inputs: Inputs, args: Settings) -> GPT:
+    """The base model's weights, with a context that holds a row and whatever replay adds to it."""
+    return fine_tuning.resized(inputs.start, args.context + replay.room(args, inputs.start.tok, inputs.chats), args)
+
+
+def train_on(train: Rows, val: Rows | None, model: GPT, chats: list[Chat], run: Run[AnySettings]) -> None:
+    if run.args.replay:
+        train = with_replay(train, model, chats, run)
+    fit(model, train, val, run, loss=replay_loss if run.args.replay else next_token_loss)
+
+
+def steps_in_time(model: GPT, train: Rows, inputs: Inputs, usual: Settings, machine: Machine) -> int:
+    """--minutes: time a few steps of a model that is then thrown away."""
+    watch = Stopwatch(usual, machine, inputs.start.tok)
+    watch.for_resuming["replayed"] = replay.dummy(inputs.start.tok, inputs.chats)
+    train_on(train, None, model, inputs.chats, watch)
+    return fine_tuning.planned_steps(watch.steps_left(), usual)
+
+
+def show_replies(model: GPT, inputs: Inputs, run: Run[AnySettings]) -> None:
+    """A loss is not the result. Print the greedy replies to a few questions, held-out ones first."""
+    chosen = fine_tuning.chats_to_show(inputs, run.args.context)
+    prompts = [run.tok.render(chat[:-1], prompt=True)[0] for _, chat in chosen]
+    with run.machine.autocast():
+        replies = sample.continue_all(model, run.tok, prompts, sample.Sampling(max_tokens=48, temperature=0))
+    fine_tuning.print_replies(chosen, replies, run.tok)
+    fine_tuning.say_what_next(run)
+
+
+# ---- 5. Replay. A chat model can write both sides of a conversation (Xu et al. 2024, arXiv:2406.08464).
+#
+#     ids        your chats, packed ...     <|user|> Why is ... <|end|> <|assistant|> The sky ...   <|user|> Who ...
+#     loss mask  1 on your replies          0        0   0  0   0       0             0   0   0     0        0
+#     replayed   0                          0        0   0  0   0       0             1   1   1     0        0
+
+
+def with_replay(train: Rows, model: GPT, chats: list[Chat], run: Run[AnySettings]) -> Rows:
+    """Rows that each end in some of the model's own chats. Those are saved with the run, for --resume."""
+    if "replayed" not in run.for_resuming:
+        model.to(run.machine.device)
+        with run.machine.autocast():
+            run.for_resuming["replayed"] = run.machine.once(lambda: write_own_chats(model, run.tok, chats, run.args))
+    if not run.args.lr_embed:  # embeddings that do not learn need no gradient and no optimizer state
+        for embedding in (model.embed, model.unembed or model.embed):
+            embedding.requires_grad_(False)
+    own = run.for_resuming["replayed"]
+    return Rows(train.size, lambda numbers: replay.appended(train.take(numbers), numbers, own, run.args))
+
+
+@torch.no_grad()
+def write_own_chats(model: GPT, tok: Tokenizer, chats: list[Chat], args: Settings) -> Batch:
+    """The model finishes some questions, and answers them. Noting its probabilities now spares a second copy of it."""
+    openings = replay.openings(tok, chats, args)  # "What is the", "Who was", and so on, in an open turn of the user's
+    inventing = sample.Sampling(max_tokens=replay.QUESTION_TOKENS, temperature=0.8, seed=args.seed)
+    questions = sample.continue_all(model, tok, openings, inventing, also_stop=replay.question_ends(tok))
+    prompts = replay.prompts(questions, tok, chats)
+    replies = sample.continue_all(model, tok, prompts, sample.Sampling(max_tokens=replay.TOKENS, temperature=0))
+    x, replayed = replay.as_rows(prompts, replies, tok, chats)
+
+    tops = []  # only the likeliest ids are noted at each position. The rest have little probability
+    for some in x.to(model.embed.weight.device).split(4):
+        tops.append(model.logits(model.states(some)).float().topk(min(replay.NOTED_IDS, len(tok))))
+    base_ids, base_p = torch.cat([top.indices for top in tops]), torch.cat([top.values.softmax(-1) for top in tops])
+    return {"x": x, "replayed": replayed, "base_ids": base_ids.cpu(), "base_p": base_p.cpu()}
+
+
+def replay_loss(model: GPT, batch: Batch, args: Settings) -> dict[str, Tensor]:
+    """Cross-entropy on your replies, plus on each replayed token the KL divergence from the base model's prediction."""
+    states, keep = model.states(batch["x"], batch["segments"]), where_needed(batch["replayed"])
+    log_p = model.logits(states[keep]).float().log_softmax(-1).gather(-1, batch["base_ids"][keep])
+    divergences = F.kl_div(log_p, batch["base_p"][keep], reduction="none").sum(-1) * batch["replayed"][keep]
+    kl = divergences.sum() / batch["loss_mask"].sum()  # a replayed token weighs as much as one of yours
+    return {"loss": cross_entropy(model, states, batch, args.label_smoothing) + kl, "kl": kl}
 
 
 if __name__ == "__main__":

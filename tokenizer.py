@@ -79,6 +79,10 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return "".join(map(self.decoder(), ids))
 
+    def text(self, ids: Iterable[int]) -> str:
+        """What the ids say, without any special tokens."""
+        return self.decode(token for token in ids if token not in self.markers.values())
+
     def decoder(self) -> Callable[[int], str]:
         """A function to feed one id at a time. It holds bytes back until they form a character, or drops them."""
         utf8 = codecs.getincrementaldecoder("utf-8")(errors="ignore")

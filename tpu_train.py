@@ -20,6 +20,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -28,12 +29,11 @@ from torch import Tensor, nn
 
 import train
 from model import GPT, QKV, Block, Config
-from support import UserError, _tpu_accumulation
+from support import UserError
 from support.cli.console import run_script
 from support.cli.settings import Mesh
 from support.machine import Machine, States, tpu
 from support.runs import resume
-from support.shortcuts.sampled_softmax import SHARED
 
 _MISSING = ""
 try:
@@ -46,6 +46,7 @@ except ImportError as error:
 
 @dataclass(frozen=True)
 class Settings(train.Settings):
+    hidden: ClassVar[list[str]] = ["device", "compile", "checkpoint_activations", "minutes"]  # these are not for XLA
     # The TPU
     mesh: Mesh | None = None  # groups of chips that share out the batch, and chips in each; without it, one in each
 
@@ -61,9 +62,11 @@ class SeparateQKV(nn.Module):
         super().__init__()
         self.sizes = stacked.sizes
         self.q, self.k, self.v = (nn.Parameter(part.clone()) for part in stacked.weight.detach().split(self.sizes))
+        self.bias = stacked.bias
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
-        return F.linear(x, self.q), F.linear(x, self.k), F.linear(x, self.v)
+        biases = [None] * 3 if self.bias is None else self.bias.split(self.sizes)
+        return tuple(F.linear(x, weight, bias) for weight, bias in zip((self.q, self.k, self.v), biases, strict=True))
 
 
 def _sharding(name: str) -> tuple[str | None, str | None] | None:
@@ -83,10 +86,10 @@ class XlaMachine(Machine):
         on_tpu = xr.device_type() == "TPU"
         if on_tpu:  # a restarted run finds its graphs compiled. The CPU backend cannot read such a cache back
             xr.initialize_cache(str(cache), readonly=xr.process_index() > 0)  # several writers would damage it
-        chips = xr.global_runtime_device_count()
-        self.spread, self.model_shards = mesh or (chips, 1)
-        tpu.check_flags(self.spread * self.model_shards, chips, dtype)
-        self.mesh = xs.Mesh(np.arange(chips), (self.spread, self.model_shards), ("data", "model"))
+        count = xr.global_runtime_device_count()
+        self.chips, self.model_shards = mesh or (count, 1)
+        tpu.check_flags(self.chips * self.model_shards, count, dtype)
+        self.mesh = xs.Mesh(np.arange(count), (self.chips, self.model_shards), ("data", "model"))
         self.device = torch_xla.device()
         self.dtype = torch.bfloat16 if dtype == "bfloat16" or (dtype == "auto" and on_tpu) else torch.float32
         self.scaler = torch.amp.GradScaler(enabled=False)
@@ -95,30 +98,28 @@ class XlaMachine(Machine):
             self._connect()
 
     def __str__(self) -> str:
-        return f"a {self.spread} x {self.model_shards} mesh of {xr.device_type()} devices in {str(self.dtype)[6:]}"
+        return f"a {self.chips} x {self.model_shards} mesh of {xr.device_type()} devices in {str(self.dtype)[6:]}"
 
     def check(self, config: Config, batch: int | None) -> None:
-        tpu.check_shapes(config, batch, self.spread, self.model_shards)
+        tpu.check_shapes(config, batch, self.chips, self.model_shards)
 
-    def prepare(self, model: GPT, args: Settings) -> nn.Module:
-        self._plan_micro_batch(model, args)
+    def place(self, model: GPT, plain: bool) -> None:
         for block in (module for module in model.modules() if isinstance(module, Block)):
-            block.attn.qkv = SeparateQKV(block.attn.qkv)  # type: ignore[assignment]
-        model.to(self.device).train()
+            separate = SeparateQKV(block.attn.qkv)
+            tpu.check_same(block.attn.qkv, separate, model.config.width)
+            block.attn.qkv = separate  # type: ignore[assignment]
+        super().place(model, plain=True)  # XLA can shard the formula of attention by head, but not the fused form
         self.shardings = {p: axes for name, p in model.named_parameters() if (axes := _sharding(name))}
         for p, axes in self.shardings.items():
             xs.mark_sharding(p, self.mesh, axes)
         self.marked: set[Tensor] = set()
-        if self.spread > 1 and self.micro_batch < args.batch:  # XLA alone would all-reduce after every micro-batch
-            return _tpu_accumulation.ExchangeOnce(model, self.mesh, self.shardings)
-        return model
 
     def put(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """Shard the rows over "data". A short batch is padded with rows that do not count, so it needs no new graph."""
         torch_xla.sync()  # start the micro-batch before this one, so that their activations are not all held at once
         placed = {}
         for name, tensor in batch.items():
-            if name in SHARED or tensor.shape[:1] != batch["x"].shape[:1]:
+            if tensor.shape[:1] != batch["x"].shape[:1]:
                 placed[name] = tensor.to(self.device)
             else:
                 padding = tensor.new_zeros(self.micro_batch - len(tensor), *tensor.shape[1:])
@@ -139,7 +140,7 @@ class XlaMachine(Machine):
             if p not in self.marked and optimizer.state.get(p):
                 self.marked.add(p)
                 for value in optimizer.state[p].values():
-                    if value.shape == p.shape:
+                    if isinstance(value, Tensor) and value.shape == p.shape:
                         xs.mark_sharding(value, self.mesh, axes)
 
     def export(self, model: GPT, optimizer: torch.optim.Optimizer) -> tuple[dict[str, Tensor], States]:
@@ -148,13 +149,17 @@ class XlaMachine(Machine):
         return tpu.stacked(weights), tpu.stacked(states)
 
     def restore(self, model: GPT, optimizer: torch.optim.Optimizer, states: States) -> None:
-        super().restore(model, optimizer, tpu.apart(states, model))
+        for (
+            group
+        ) in optimizer.param_groups:  # XLA has no fused AdamW, and reading its count of steps would cut the graph
+            if group.get("fused"):
+                group.update(fused=False, capturable=True)
+        super().restore(model, optimizer, states and tpu.apart(states, model))
         self._shard_state(optimizer)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    not_for_xla = ("device", "compile", "checkpoint_activations", "minutes")
-    args, last = resume.parse(Settings, __doc__, argv, hidden=not_for_xla)
+    args, last = resume.parse(Settings, __doc__, argv)
     train.pretrain(args, last, XlaMachine(args.mesh, args.dtype, Path(args.data) / "xla-cache"))
 
 

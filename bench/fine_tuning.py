@@ -14,9 +14,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from support._writing import continue_all
+
 from model import GPT
 from support import chats
-from support._writing import continue_all
 from support.cli import arguments
 from support.cli.console import run_script, show
 from support.cli.settings import MachineSettings, add_flags

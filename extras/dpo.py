@@ -13,7 +13,6 @@ So the model is its own reward model. Fit this implicit reward to the comparison
 no second model to train, and no sampling.
 """
 
-import functools
 import math
 import random
 from collections.abc import Sequence
@@ -25,29 +24,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from extras.shared import post_training
+import sample
+from extras import lora
+from extras.shared import post_training, reply_batches
+from extras.shared.post_training import Pair
 from model import GPT
-from sft import Example, chat_rows
-from support.cli.console import run_script
-from support.cli.settings import Amount, Encoding, File, Fraction, Paths, Positive
+from sft import chat_rows
+from support.cli.console import progress, run_script
+from support.cli.settings import AUTO, Amount, Count, FineTuningSettings, Fraction, Paths, Positive
 from support.demo import arithmetic
 from support.machine import Machine
 from support.runs import fine_tuning, resume
 from tokenizer import Chat
-from train import Batch, Rows, Training, derive_rates, fit
+from train import Batch, Rows, Training, derive_rates, fit, shuffled, where_needed
 
 
 @dataclass(frozen=True)
-class Settings(Training):  # train.Training has the optimizer's and the schedule's
+class Settings(Training, FineTuningSettings):  # FineTuningSettings adds --base, which is also the reference model
     stage: ClassVar[str] = "extras.dpo"
     hidden: ClassVar[list[str]] = ["label_smoothing"]
     # Preferences
-    base: File | None = None  # the chat model to start from, which is also the reference model
     pairs: Paths | None = None  # files, folders or URLs; without it, word problems with and without the working
-    encoding: Encoding | None = None  # of the files that are not Unicode, such as cp1252
     beta: Positive = 0.1  # the weight of the KL term: a larger one keeps the model nearer to the reference
-    sft_weight: Amount = 0.0  # the weight of an added cross-entropy on the chosen replies
-    val_frac: Fraction = 0.05  # the share of the prompts to hold out for validation
+    sft_weight: Amount = AUTO  # the weight of an added cross-entropy on the chosen replies: 1 for an imported model
+    rank: Count | None = None  # train a LoRA of this rank, in less memory, instead of all the weights
     lr_embed: Amount = 0.0  # the peak learning rate of the embeddings and the RMSNorm weights
     weight_decay: Amount = 0.0  # it would make the model forget what it has learned
     dropout: Fraction = 0.0  # it would add noise to the comparison with the reference model
@@ -55,58 +55,83 @@ class Settings(Training):  # train.Training has the optimizer's and the schedule
 
 
 def derive(args: Settings, pairs: int, width: int, devices: int = 1, imported: bool = False) -> Settings:
-    """One epoch, in small steps: nothing in the loss protects what the pairs are not about."""
-    args = args.fill(batch=max(devices, min(pairs, 16)))
+    """One epoch, in small steps: nothing in DPO's own loss protects what the pairs are not about."""
+    if imported:  # each pair costs far more, and the model has far more to lose
+        args = args.fill(batch=max(devices, min(16, math.ceil(pairs / 32))), sft_weight=1.0)
+        args = args.fill(lr=3e-4 if args.rank else 2e-5)
+    elif args.rank:
+        args = args.unless_given(optimizer="adamw").fill(lr=3e-4)
+    args = args.fill(batch=max(devices, min(pairs, 16)), sft_weight=0.0)
     epoch = pairs / args.batch  # in steps
     args = args.fill(steps=math.ceil(args.epochs * epoch if args.epochs else max(20, epoch)))
     args = args.fill(eval_every=max(10, args.steps // 8))
-    return derive_rates(args.fill(lr=5e-6) if imported else args, width, scale=0.04, imported=imported)
+    return derive_rates(args, width, scale=0.04, imported=imported)
 
 
-def log_probs(model: GPT, batch: Batch, temperature: float = 1.0) -> Tensor:
-    """The log of the probability that the model gives each target (B, T), and 0 where the loss mask is 0."""
-    counts = batch["loss_mask"] == 1
-    states = model.states(batch["x"], batch.get("segments"))[counts]  # only the replies need logits
-    values = -F.cross_entropy(model.logits(states).float() / temperature, batch["y"][counts], reduction="none")
-    return values.new_zeros(counts.shape).masked_scatter(counts, values)
+def log_probs(model: GPT, states: Tensor, reply: Tensor, mask: Tensor, temperature: float = 1.0) -> Tensor:
+    """The log of the probability that the model gives each token of a reply (B, T), and 0 where the mask is 0."""
+    keep = where_needed(mask)
+    logits = model.logits(states[keep]).float() / temperature
+    values = torch.zeros(mask.shape, device=logits.device)
+    values[keep] = logits.log_softmax(-1).gather(-1, reply[keep][..., None])[..., 0]
+    return values * mask
 
 
-def dpo_loss(model: GPT, batch: Batch, args: Settings, reference: GPT) -> dict[str, Tensor]:
+def pair_log_probs(model: GPT, batch: Batch) -> Tensor:
+    """(B, 2): log p of the chosen and of the rejected reply. A reply's probability is the product of its tokens'."""
+    states_before = reply_batches.read_prompts(model, batch)  # each prompt is read once, for both replies
+    sums = []
+    for side in ("chosen", "rejected"):
+        reply, mask = reply_batches.trimmed(batch[side], batch[f"{side}_mask"])
+        sums.append(log_probs(model, states_before(reply), reply, mask).sum(-1))
+    return torch.stack(sums, 1)
+
+
+def dpo_loss(model: GPT, batch: Batch, args: Settings) -> dict[str, Tensor]:
     """In the Bradley-Terry model, a reply is preferred with probability sigmoid(its reward - the other's reward).
 
     The loss is -log of that. Its gradient raises the chosen reply and lowers the rejected one, in proportion to
     sigmoid(-margin), so a pair that is already ranked rightly by a wide margin teaches no more.
     """
-    both = {"x": batch["x"].flatten(0, 1), "y": batch["y"].flatten(0, 1), "loss_mask": batch["reply"].flatten(0, 1)}
-    log_p = log_probs(model, both).sum(-1).view(-1, 2)  # (B, 2): a reply's probability is the product of its tokens'
-    with torch.no_grad():
-        log_p_reference = log_probs(reference, both).sum(-1).view(-1, 2)
-    chosen, rejected = (args.beta * (log_p - log_p_reference)).unbind(1)  # the implicit rewards
+    log_p = pair_log_probs(model, batch)
+    chosen, rejected = (args.beta * (log_p - batch["log_p_reference"])).unbind(1)  # the implicit rewards
     margin = chosen - rejected
     # The margin also grows when both replies become less probable, and the probability then goes to replies that
     # nobody has judged. A cross-entropy on the chosen one holds it up (Pang et al. 2024, arXiv:2404.19733).
-    cross_entropy = -log_p[:, 0] / batch["reply"][:, 0].sum(-1)
+    cross_entropy = -log_p[:, 0] / batch["chosen_mask"].sum(-1)
     return {
         "loss": (-F.logsigmoid(margin) + args.sft_weight * cross_entropy).mean(),
         "margin": margin.mean(),
-        "accuracy": (margin.sign().mean() + 1) / 2,  # the share of the pairs ranked rightly, where a tie counts half
+        "accuracy": ((margin > 1e-4).float() + (margin > -1e-4)).mean() / 2,  # pairs ranked rightly; a tie counts half
         "chosen": chosen.mean(),
         "rejected": rejected.mean(),
+        "chosen_loss": cross_entropy.mean(),
     }
 
 
-def pair_rows(pairs: Sequence[tuple[Example, Example]]) -> Rows:
-    """A row is a pair, so a batch has the shape (B, 2, T), and its two replies stay in one micro-batch."""
+def pair_rows(pairs: Sequence[Pair], log_p_reference: Tensor) -> Rows:
+    """A row is a pair, so that its two replies stay in one micro-batch."""
 
     def take(numbers: np.ndarray) -> Batch:
-        examples = [example for number in numbers for example in pairs[number % len(pairs)]]
-        longest = max(example.shape[1] for example in examples)
-        padded = np.stack([np.pad(example, [(0, 0), (0, longest - example.shape[1])]) for example in examples])
-        ids, reply = torch.from_numpy(padded).long().unflatten(0, (-1, 2)).unbind(2)
-        each_pair = torch.ones(len(numbers))  # the loss is a mean over pairs, however long their replies are
-        return {"x": ids[..., :-1], "y": ids[..., 1:], "reply": reply[..., 1:], "loss_mask": each_pair}
+        some = [pairs[number % len(pairs)] for number in numbers]
+        x, segments = sample.pad_left([pair.prompt for pair in some], torch.device("cpu"))
+        batch = {"x": x, "segments": segments, "log_p_reference": log_p_reference[numbers % len(pairs)]}
+        batch["chosen"], batch["chosen_mask"] = reply_batches.pad_right([pair.chosen for pair in some])
+        batch["rejected"], batch["rejected_mask"] = reply_batches.pad_right([pair.rejected for pair in some])
+        return batch | {"loss_mask": torch.ones(len(some))}  # the loss is a mean over pairs, however long they are
 
     return Rows(len(pairs), take)
+
+
+@torch.no_grad()
+def with_reference(pairs: Sequence[Pair], needed: np.ndarray, reference: GPT, machine: Machine) -> Rows:
+    """The reference model never changes. So note its log-probabilities once, and it need not stay in memory."""
+    noted = torch.zeros(len(pairs), 2)
+    rows = pair_rows(pairs, noted)
+    for numbers in progress(iterable=machine.my_share(needed), desc="the reference model", delay=2):
+        with machine.autocast():
+            noted[numbers] = pair_log_probs(reference, machine.put(rows.take(numbers))).cpu()
+    return pair_rows(pairs, torch.tensor(machine.total(noted.flatten().tolist())).view(-1, 2))
 
 
 def _word_problem_pairs() -> list[tuple[Chat, Chat]]:
@@ -121,23 +146,34 @@ def _word_problem_pairs() -> list[tuple[Chat, Chat]]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args, last = resume.parse(Settings, __doc__, argv, Settings.hidden)
+    args, last = resume.parse(Settings, __doc__, argv)
     machine = Machine(args.device, args.dtype)
-    model, tok, resumed = fine_tuning.load_base(args, last)
-    pairs = post_training.read_pairs(args, machine) if args.pairs else _word_problem_pairs()
-    sources = post_training.sources(args, resumed, "base", pairs=pairs)
-    train, val, context = post_training.split_pairs(pairs, tok, args, model.config.context)
-    args = post_training.sized(args, context, 2, model.config, machine)
-    args = derive(args, len(train), model.config.width, machine.world, tok.imported)
-    model, run = fine_tuning.start(model, tok, args, machine, sources, resumed)
-    loss = functools.partial(dpo_loss, reference=post_training.reference(args, machine))
+    start = fine_tuning.read_start(args, last, from_base=bool(args.rank))
+    pairs, val_pairs = (
+        post_training.read_pairs(args.pairs, args, start, machine) if args.pairs else (_word_problem_pairs(), [])
+    )
+    sources = post_training.check_sources(pairs, args.pairs, [args.base], args, start)
+    train, val, args = post_training.split_pairs(pairs, val_pairs, args, start, machine)
+    args = derive(args, len(train), start.model.config.width, machine.devices, start.tok.imported)
+
+    model = fine_tuning.resized(start, args.context, args)
+    run = fine_tuning.new_run(args, machine, start, sources, frozen=bool(args.rank))
+    reference = post_training.base_model(args, machine) if last and not args.rank else model
+    machine.plan_micro_batch(model, args)
+    machine.place(reference.eval(), args.plain)
+    rows = with_reference(train, shuffled(len(train), args.seed, 0)[: args.steps * args.batch], reference, machine)
+    val_rows = with_reference(val, np.arange(len(val)), reference, machine)
+    del reference
+    outcome = post_training.BeforeAndAfter(model, run, [pair.prompt for pair in val], [pair.question for pair in val])
+    if args.rank:
+        lora.adapt(model, args.rank, lora.Settings.alpha, run, start)
 
     def also_validate() -> dict[str, float]:
-        return post_training.validate(model, pair_rows(val), lambda batch: loss(model, batch, args), machine)
+        return post_training.validate(model, val_rows, dpo_loss, run) | outcome.general_loss()
 
-    held_out = chat_rows([chosen for chosen, _ in val], context) if val else None
-    fit(model, pair_rows(train), held_out, run, loss=loss, also_validate=also_validate)
-    fine_tuning.say_what_next(run)
+    chosen = chat_rows([post_training.whole(pair.prompt, pair.chosen) for pair in val], args.context) if val else None
+    fit(model, rows, chosen, run, loss=dpo_loss, also_validate=also_validate)
+    outcome.show()
 
 
 if __name__ == "__main__":

@@ -14,8 +14,10 @@ data and the loss are those of sft.py. A checkpoint gets W + (alpha / rank) * B 
 model, which runs as fast as the one it came from.
 """
 
+import contextlib
+import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -25,14 +27,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import sft
-from extras.shared import post_training
 from model import GPT, QKV
-from support.cli.console import note, run_script, show
+from support import UserError
+from support.cli.console import run_script, show
 from support.cli.settings import Count, Positive
-from support.machine import Machine
-from support.runs import checkpoint, fine_tuning, replay, resume, sft_job
+from support.machine import Machine, memory
+from support.runs import fine_tuning, resume
+from support.runs.checkpoint import Start
 from support.runs.run import Run
-from train import fit, next_token_loss
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Settings(sft.Settings):  # sft.Settings has --base, --chats and how to rea
     out: str = "runs/lora"  # the folder of checkpoints and log.jsonl
 
 
-def derive(args: Settings, rows: int, width: int, devices: int = 1, imported: bool = False) -> sft.Settings:
+def derive(args: Settings, rows: int, width: int, devices: int = 1, imported: bool = False) -> Settings:
     """The batch and the steps are those of sft.py. An adapter starts from nothing, so it takes larger steps."""
     args = args.unless_given(optimizer="adamw")
     steps = sft.derive(args, rows, width, devices, imported).steps
@@ -85,6 +87,17 @@ def _add_adapters_output(layer: Any, inputs: tuple[Tensor], output: Any) -> Any:
     return output + change
 
 
+@contextlib.contextmanager
+def without_adapters(model: GPT) -> Iterator[GPT]:
+    """The frozen model is still there, so DPO and RL need no second copy of it as their reference."""
+    scales = {module: module.scale for module in model.modules() if isinstance(module, Adapter)}
+    for adapter in scales:
+        adapter.scale = 0.0
+    yield model
+    for adapter, scale in scales.items():
+        adapter.scale = scale
+
+
 def merge(weights: dict[str, Tensor], scale: float) -> dict[str, dict[str, Tensor]]:
     """An adapted model's weights as those of an ordinary "model", and the "adapters" alone, for --resume."""
     adapters = {name: tensor for name, tensor in weights.items() if ".adapter." in name}
@@ -95,34 +108,46 @@ def merge(weights: dict[str, Tensor], scale: float) -> dict[str, dict[str, Tenso
     return {"model": merged, "adapters": adapters}
 
 
+def adapt(model: GPT, rank: int, alpha: float, run: Run[Any], start: Start) -> None:
+    """Have a run train adapters, and save them merged.
+
+    Rounding makes a merge impossible to undo, so a resumed run takes W from --base, and only its adapters from its own.
+    """
+    if rank > model.config.width:
+        raise UserError(f"--rank {rank:,} is above the model's width, where it adds nothing: pass at most that")
+    frozen = model.num_params()
+    torch.manual_seed(run.args.seed)
+    add_adapters(model, rank, alpha / rank)
+    if start.resumed:
+        model.load_state_dict(start.saved.pop("adapters"), strict=False)
+    run.to_save = functools.partial(merge, scale=alpha / rank)
+    run.to_say.append(f"training {model.num_params() - frozen:,} weights in adapters; the other {frozen:,} are frozen")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    args, last = resume.parse(Settings, __doc__, argv, Settings.hidden)
-    machine, scale = Machine(args.device, args.dtype), args.alpha / args.rank
-    post_training.prefer_memory_to_speed()
-    # Rounding makes a merge impossible to undo, so a resumed run takes W from --base, and only its adapters from here.
-    job = sft_job.read(args, None, machine)
-    job.resumed = checkpoint.read(last) | {"model": {}} if last else None
-    job.sources = post_training.sources(args, job.resumed, "base", chats=job.chats)
-    train, val, settings = sft.split(job, args)
+    """The steps of sft.main, with `adapt` before the training."""
+    args, last = resume.parse(Settings, __doc__, argv)
+    machine = Machine(args.device, args.dtype)
+    memory.prefer_memory_to_speed()
+    inputs, args = fine_tuning.read_inputs(args, last, machine, from_base=True)
+    train, val, args = sft.make_rows(inputs, args)
     if args.show:
-        return show(fine_tuning.bracketed_row(train.take(np.array([train.size * 3 // 4])), job.tok))
+        return show(fine_tuning.bracketed_row(train.take(np.array([train.size * 3 // 4])), inputs.start.tok))
 
-    def learn(model: GPT, run: Run) -> None:
-        rows = replay.added(train, model, job.chats, run, times=2) if run.args.replay else train
-        torch.manual_seed(args.seed)
-        add_adapters(model, args.rank, scale)
-        if job.resumed:
-            model.load_state_dict(job.resumed.pop("adapters"), strict=False)
-        run.to_save = functools.partial(merge, scale=scale)
-        fit(model, rows, val, run, loss=sft.replay_loss if run.args.replay else next_token_loss)
+    sizes = train.size, inputs.start.model.config.width, machine.devices, inputs.start.tok.imported
+    if args.minutes and not last:
+        usual = derive(args, *sizes)
+        trial = copy.deepcopy(sft.build_model(inputs, usual))
+        add_adapters(trial, min(args.rank, trial.config.width), 1.0)
+        args = args.fill(steps=sft.steps_in_time(trial, train, inputs, usual, machine))
+        del trial
+    args = derive(args, *sizes)
 
-    model, run = sft_job.start(job, settings, train.size, derive, learn, frozen=True)
-    matrices = [module.weight for module in model.blocks.modules() if isinstance(module, nn.Linear)]
-    adapters = args.rank * sum(sum(W.shape) for W in matrices)
-    note(f"training {adapters:,} weights in adapters; the model's own {model.num_params():,} are frozen")
-    learn(model, run)
-    held_out = [chat for chat in job.chats if val and sft.is_held_out(chat, settings.val_frac)]
-    sft_job.finish(job, model, run, held_out)
+    model = sft.build_model(inputs, args)
+    run = fine_tuning.new_run(args, machine, inputs.start, inputs.sources, keep_best=True, frozen=True)
+    adapt(model, args.rank, args.alpha, run, inputs.start)
+    sft.train_on(train, val, model, inputs.chats, run)
+    sft.show_replies(model, inputs, run)
 
 
 if __name__ == "__main__":

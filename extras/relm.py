@@ -45,6 +45,9 @@ class _State:
     length: int = 0
     average: Tensor | float = 0.0  # (B, 1, C)
 
+    def select(self, rows: list[int]) -> _State:
+        return _State(self.length, torch.as_tensor(self.average)[rows])
+
 
 def _scan(keep: Tensor, add: Tensor) -> Tensor:
     """e[t] = keep[t] * e[t - 1] + add[t] for all t, in log2(T) rounds rather than T. Both are (B, T, ...).
@@ -110,14 +113,15 @@ class ReLM(GPT):
         start = cache[0].length if cache else 0
         if (end := start + x.size(1)) > self.config.context:
             raise ValueError(f"{end} tokens do not fit the model's context of {self.config.context}")
-        places = torch.arange(start, end, device=x.device)[None]  # (1, T)
+        places = torch.arange(end, device=x.device)[None]
         if segments is not None:  # each packed conversation counts from 0
-            begins = F.pad(segments[:, 1:] != segments[:, :-1], (1, 0))
+            begins = F.pad(segments[:, 1:end] != segments[:, : end - 1], (1, 0))
             places = places - (places * begins).cummax(1).values
+        places = places[:, start:]  # (B, T)
         h = F.dropout(self.embed(x.long()) + self.position_embed(places), self.config.dropout, self.training)
         first = (places == 0)[..., None]
         for i, block in enumerate(self.blocks):
-            if self.checkpoint_activations and h.requires_grad:
+            if self.checkpoint_activations and cache is None:
                 h = checkpoint(block, h, first, None, use_reentrant=False)
             else:
                 h = block(h, first, cache[i] if cache else None)

@@ -13,12 +13,9 @@ to guess, although it can work the same sums out. Preferences or rewards can tea
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
-
-import torch
 
 import sample
 from model import GPT
@@ -33,7 +30,6 @@ from tokenizer import Chat, Tokenizer
 
 _PROBLEMS = 200  # sums, and as many word problems
 _LONGEST_REPLY = 64  # in tokens
-_AT_ONCE = 64  # prompts in a batch
 
 
 class _Case(NamedTuple):
@@ -66,36 +62,10 @@ def _ending_in_the_answer(problems: list[arithmetic.Problem]) -> list[_Case]:
 
 
 def _replies(model: GPT, tok: Tokenizer, chats: list[Chat]) -> list[str]:
-    """The greedy reply to each chat. Prompts of the same length share a batch, which then needs no padding."""
-    context, stop = model.config.context, set(tok.markers.values())
-    prompts = [sample.chat_prompt(tok, chat, context)[-context:] for chat in chats]
-    by_length = defaultdict(list)
-    for i, prompt in enumerate(prompts):
-        by_length[len(prompt)].append(i)
-    replies = [""] * len(chats)
-    for alike in by_length.values():
-        for start in range(0, len(alike), _AT_ONCE):
-            batch = alike[start : start + _AT_ONCE]
-            for i, ids in zip(batch, _greedy(model, [prompts[i] for i in batch], stop), strict=True):
-                replies[i] = tok.decode(ids)
-    return replies
-
-
-@torch.inference_mode()
-def _greedy(model: GPT, prompts: list[list[int]], stop: set[int]) -> list[list[int]]:
-    """What follows each prompt, up to an id in `stop` or the end of the context."""
-    new, cache = torch.tensor(prompts, device=next(model.parameters()).device), model.new_cache()
-    written: list[list[int]] = [[] for _ in prompts]
-    unfinished = set(range(len(prompts)))
-    for _ in range(min(_LONGEST_REPLY, model.config.context + 1 - new.size(1))):
-        new = model(new, cache=cache)[0][:, -1].argmax(-1, keepdim=True)
-        tokens = new[:, 0].tolist()
-        unfinished = {row for row in unfinished if tokens[row] not in stop}
-        if not unfinished:
-            break
-        for row in unfinished:
-            written[row].append(tokens[row])
-    return written
+    """The greedy reply to each chat."""
+    prompts = [sample.chat_prompt(tok, chat, model.config.context) for chat in chats]
+    greedy = sample.Sampling(max_tokens=_LONGEST_REPLY, temperature=0)
+    return [tok.text(ids) for ids in sample.continue_all(model, tok, prompts, greedy)]
 
 
 def _converse(cases: list[_Case], reply_to: Callable[[list[Chat]], list[str]]) -> list[Chat]:

@@ -14,44 +14,47 @@ a group of replies to each prompt, and takes their mean reward, which depends on
 """
 
 import fractions
+import functools
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from extras import _rollouts
+import sample
+from extras import lora
 from extras.dpo import log_probs
-from extras.shared import numerals, post_training
+from extras.shared import numerals, post_training, reply_batches
+from extras.shared.post_training import Reward, Task
 from model import GPT
+from sft import chat_rows
 from support.cli.console import run_script
-from support.cli.settings import AUTO, Amount, Columns, Count, Encoding, File, Fraction, Paths, Positive
+from support.cli.settings import AUTO, Amount, Count, File, FineTuningSettings, Fraction, Paths, Positive
 from support.demo import arithmetic
 from support.machine import Machine
 from support.runs import fine_tuning, resume
+from support.runs.run import Run
 from tokenizer import Chat
-from train import Batch, Training, derive_rates, fit
+from train import Batch, Rows, Training, derive_rates, fit
 
 
 @dataclass(frozen=True)
-class Settings(Training):  # train.Training has the optimizer's and the schedule's. A row of a batch is a prompt
+class Settings(Training, FineTuningSettings):  # FineTuningSettings adds --base. A row of a batch is a prompt
     stage: ClassVar[str] = "extras.rl"
     hidden: ClassVar[list[str]] = ["label_smoothing", "compile"]
     # Reinforcement learning
-    base: File | None = None  # the chat model to start from, which is also the reference model
-    chats: Paths | None = None  # files, folders or URLs, whose last replies are the answers; without it, word problems
-    columns: Columns | None = None  # the two columns or keys to read, if the file's own are not recognised
-    system: str | None = None  # a system text for each chat that has none
-    encoding: Encoding | None = None  # of the files that are not Unicode, such as cp1252
+    chats: Paths | None = None  # files, folders or URLs of prompts, with or without answers; without it, word problems
+    system: str | None = None  # a system text for each prompt that has none. The model remembers it
     reward: File | None = None  # a file with `def reward(question, reply, answer)`; without it, the last number counts
     group: Count = 8  # replies to sample for each prompt
     temperature: Positive = 1.0  # of that sampling: a higher one explores more
     max_tokens: Count = AUTO  # a reply is cut off after this many
     kl: Amount = 0.0  # the weight of the KL divergence from the reference model; the GRPO paper has 0.04
-    val_frac: Fraction = 0.05  # the share of the prompts to hold out for validation
+    rank: Count | None = None  # train a LoRA of this rank, in less memory, instead of all the weights
     lr_embed: Amount = 0.0  # the peak learning rate of the embeddings and the RMSNorm weights
     weight_decay: Amount = 0.0  # it would make the model forget what it has learned
     dropout: Fraction = 0.0  # with it, the model that learns would not be the one that sampled
@@ -60,10 +63,19 @@ class Settings(Training):  # train.Training has the optimizer's and the schedule
 
 def derive(args: Settings, prompts: int, width: int, devices: int = 1, imported: bool = False) -> Settings:
     """A few small steps: the gradient is noisy, and nothing in the loss protects what the prompts are not about."""
+    if imported:  # each reply costs far more
+        args = args.fill(batch=max(devices, 4), lr=3e-4 if args.rank else 1e-5)
+    elif args.rank:
+        args = args.unless_given(optimizer="adamw").fill(lr=5e-4)
     args = args.fill(batch=max(devices, 8))
-    args = args.fill(steps=math.ceil(args.epochs * prompts / args.batch) if args.epochs else 40)
+    args = args.fill(steps=math.ceil(args.epochs * prompts / args.batch) if args.epochs else 24 if imported else 40)
     args = args.fill(eval_every=max(10, args.steps // 8))
-    return derive_rates(args.fill(lr=5e-6) if imported else args, width, scale=0.06, imported=imported)
+    return derive_rates(args, width, scale=0.06, imported=imported)
+
+
+def derive_max_tokens(has_answers: bool, context: int, imported: bool) -> int:
+    """Half the context, up to 256. An imported model's tokens are costly, so without answers to go by it gets 48."""
+    return min(context // 2, 48 if imported and not has_answers else 256)
 
 
 def last_number(text: str) -> fractions.Fraction | None:
@@ -84,26 +96,69 @@ def same_last_number(question: str, reply: str, answer: str) -> float:
     return float(answer_value(answer) is not None and last_number(reply) == answer_value(answer))
 
 
+def attempt(model: GPT, tasks: list[Task], reward: Reward, run: Run[Settings], points: Tensor | None) -> Batch:
+    """Sample G replies to each prompt by the random `points` (B, G, T), or else the greedy one, and score them.
+
+    A special token ends a reply, and is part of it, because when to stop is one of the model's choices.
+    """
+    group = 1 if points is None else run.args.group
+    how = sample.Sampling(max_tokens=run.args.max_tokens, temperature=0 if points is None else run.args.temperature)
+    asked = [task for task in tasks for _ in range(group)]
+    with run.machine.autocast():
+        points = None if points is None else points.flatten(0, 1)
+        replies = sample.continue_all(model, run.tok, [task.prompt for task in asked], how, points=points)
+    rewards = [reward(task.question, run.tok.text(ids), task.answer) for task, ids in zip(asked, replies, strict=True)]
+    x, segments = sample.pad_left([task.prompt for task in tasks], torch.device("cpu"))
+    ids, mask = reply_batches.pad_right([np.stack([reply, np.ones_like(reply)]) for reply in replies])
+    cut = torch.tensor([reply[-1] not in run.tok.markers.values() for reply in replies])
+    by_reply = {"reply": ids, "reply_mask": mask, "rewards": torch.tensor(rewards), "cut": cut}
+    return {"x": x, "segments": segments} | {name: t.unflatten(0, (-1, group)) for name, t in by_reply.items()}
+
+
+def attempt_rows(model: GPT, tasks: list[Task], reward: Reward, run: Run[Settings]) -> Rows:
+    """The data of RL is the model's own replies, so they are sampled as each batch is taken."""
+    args, watch = run.args, post_training.AttemptWatch(run, run.args.max_tokens, run.args.eval_every)
+
+    def take(numbers: np.ndarray) -> Batch:
+        mine = np.concatenate(run.machine.my_share(numbers))  # under torchrun, each process samples for its own rows
+        # The random points depend only on the seed and the row, so neither --resume nor torchrun changes them.
+        points = [np.random.default_rng([args.seed, n, 2]).random((args.group, args.max_tokens), "f") for n in mine]
+        asked = [tasks[number % len(tasks)] for number in mine]
+        batch = attempt(model, asked, reward, run, torch.tensor(np.array(points)))
+        watch.see(asked, batch)
+        rows = (torch.arange(len(numbers)) // run.machine.world).clamp(
+            max=len(mine) - 1
+        )  # copies fill the others' rows
+        return {name: t[rows] for name, t in batch.items()} | {"loss_mask": torch.ones(len(numbers))}
+
+    return Rows(len(tasks), take)
+
+
 def advantages(rewards: Tensor) -> Tensor:
     """By how many standard deviations each reply (B, G) beat its group. A group of equal rewards gets zeros."""
     rewards = rewards - rewards[:, :1]  # this changes nothing but rounding, which the division would magnify
     return (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)
 
 
-def grpo_loss(model: GPT, replies: Batch, rewards: Tensor, args: Settings, reference: GPT | None) -> dict[str, Tensor]:
+def grpo_loss(model: GPT, batch: Batch, args: Settings, reference: GPT | None = None) -> dict[str, Tensor]:
     """-advantage * log p(token) + kl * KL, averaged over each reply's tokens, and then over the replies.
 
     The paper has a clipped ratio p / p_old in place of log p, so as to make several updates from one batch of samples.
     We make one, so the ratio is 1, nothing is clipped, and the gradient is the same.
     """
-    lengths = replies["loss_mask"].sum(-1)  # (B * G)
-    log_p = log_probs(model, replies, args.temperature)  # (B * G, T), and 0 outside the replies
+    reply, mask = reply_batches.trimmed(batch["reply"].flatten(0, 1), batch["reply_mask"].flatten(0, 1))  # (B * G, T)
+    rewards, lengths = batch["rewards"], mask.sum(-1)
+
+    def token_log_probs(model: GPT) -> Tensor:  # each prompt is read once, for its whole group
+        return log_probs(model, reply_batches.read_prompts(model, batch)(reply), reply, mask, args.temperature)
+
+    log_p = token_log_probs(model)
     loss = -(advantages(rewards).flatten() * log_p.sum(-1) / lengths).mean()
-    logged = {"reward": rewards.mean(), "length": lengths.float().mean()}
+    logged = {"reward": rewards.mean(), "length": lengths.float().mean(), "cut": batch["cut"].float().mean()}
     logged["equal"] = (rewards.amin(1) == rewards.amax(1)).float().mean()  # the share of groups that teach nothing
-    if reference is not None:
-        with torch.no_grad():
-            log_p_reference = log_probs(reference, replies, args.temperature)
+    if args.kl:
+        with torch.no_grad(), lora.without_adapters(reference or model) as frozen:
+            log_p_reference = token_log_probs(frozen)
         log_ratio = log_p_reference - log_p
         # An estimate of KL(model || reference) from the sampled token alone, which is unbiased and never negative.
         logged["kl"] = ((log_ratio.exp() - log_ratio - 1).sum(-1) / lengths).mean()
@@ -111,49 +166,46 @@ def grpo_loss(model: GPT, replies: Batch, rewards: Tensor, args: Settings, refer
     return {"loss": loss, **logged}
 
 
-def _word_problems() -> list[Chat]:
-    problems = arithmetic.word_problems(2000, seed=102)
-    return [[{"role": "user", "content": p.question}, {"role": "assistant", "content": p.worked}] for p in problems]
+def _word_problems() -> list[tuple[Chat, str]]:
+    return [([{"role": "user", "content": p.question}], p.worked) for p in arithmetic.word_problems(2000, seed=102)]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args, last = resume.parse(Settings, __doc__, argv, Settings.hidden)
+    args, last = resume.parse(Settings, __doc__, argv)
     machine = Machine(args.device, args.dtype)
     reward = post_training.load_reward(args.reward) if args.reward else same_last_number
-    model, tok, resumed = fine_tuning.load_base(args, last)
-    post_training.check_sampling(args, model.config)
-    chats = fine_tuning.read_chats(args, machine, None)[0] if args.chats else _word_problems()
-    files = ["reward", "base"] if args.kl else ["reward"]  # what a resumed run reads again
-    sources = post_training.sources(args, resumed, *files, chats=chats)
-    args = args.fill(max_tokens=min(256, (args.context or model.config.context) // 2))
-    train, val, context = post_training.split_tasks(chats, tok, args, model.config.context)
+    start = fine_tuning.read_start(args, last, from_base=bool(args.rank))
+    tasks, val_tasks = (
+        post_training.read_tasks(args.chats, args.system, args, start, machine)
+        if args.chats
+        else (_word_problems(), [])
+    )
+    as_chats = [[*prompt, {"role": "assistant", "content": answer}] for prompt, answer in tasks]
+    sources = post_training.check_sources(
+        as_chats, args.chats, [args.reward, *[args.base] * bool(args.kl or args.rank)], args, start
+    )
     if not args.reward:
-        post_training.check_answers([answer_value(task.answer) is not None for task in train + val])
-    args = post_training.sized(args, context, args.group, model.config, machine)
-    args = derive(args, len(train), model.config.width, machine.world, tok.imported)
-    model, run = fine_tuning.start(model, tok, args, machine, sources, resumed)
-    reference = post_training.reference(args, machine) if args.kl else None
-    warn_if_equal = post_training.equal_rewards_warning(min(4, args.steps) * (args.batch // machine.world))
+        tasks, val_tasks = (post_training.judgeable(some, answer_value, start) for some in (tasks, val_tasks))
+    has_answers, context = any(answer for _, answer in tasks), args.context or start.model.config.context
+    args = args.fill(max_tokens=derive_max_tokens(has_answers, context, start.tok.imported))
+    train, val, args = post_training.split_tasks(tasks, val_tasks, args.max_tokens, args.group, args, start, machine)
+    args = derive(args, len(train), start.model.config.width, machine.devices, start.tok.imported)
 
-    def attempt(tasks: list[_rollouts.Task], batch: Batch, temperature: float) -> tuple[Batch, Tensor]:
-        """Sample the replies to a batch of prompts, and score them."""
-        replies, groups = _rollouts.roll_out(model, tok, batch, temperature)
-        asked = zip((tasks[number] for number in batch["number"]), groups, strict=True)
-        rewards = [[reward(task.question, text, task.answer) for text in group] for task, group in asked]
-        return replies, torch.tensor(rewards, device=machine.device)
-
-    def loss(model: GPT, batch: Batch, args: Settings) -> dict[str, Tensor]:
-        replies, rewards = attempt(train, batch, args.temperature)
-        warn_if_equal(rewards)
-        return grpo_loss(model, replies, rewards, args, reference)
+    model = fine_tuning.resized(start, args.context, args)
+    run = fine_tuning.new_run(args, machine, start, sources, frozen=bool(args.rank))
+    reference = post_training.base_model(args, machine) if args.kl and not args.rank else None
+    outcome = post_training.BeforeAndAfter(model, run, [task.prompt for task in val], [task.question for task in val])
+    if args.rank:
+        lora.adapt(model, args.rank, lora.Settings.alpha, run, start)
 
     def also_validate() -> dict[str, float]:  # the reward of the greedy reply to each held-out prompt
-        rows = _rollouts.prompt_rows(val, 1, args.max_tokens, args.seed)
-        return post_training.validate(model, rows, lambda batch: {"reward": attempt(val, batch, 0)[1].mean()}, machine)
+        greedy = {"val_reward": attempt(model, val, reward, run, None)["rewards"].mean().item()} if val else {}
+        return greedy | outcome.general_loss()
 
-    rows = _rollouts.prompt_rows(train, args.group, args.max_tokens, args.seed)
-    fit(model, rows, post_training.answer_rows(val, context), run, loss=loss, also_validate=also_validate)
-    fine_tuning.say_what_next(run)
+    answers = [task.example[:, : args.context + 1] for task in val if task.answer]
+    rows, answer_rows = attempt_rows(model, train, reward, run), chat_rows(answers, args.context) if answers else None
+    fit(model, rows, answer_rows, run, functools.partial(grpo_loss, reference=reference), also_validate)
+    outcome.show()
 
 
 if __name__ == "__main__":

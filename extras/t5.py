@@ -31,11 +31,11 @@ import sample
 from extras import t5_model
 from extras.huggingface import hub
 from extras.shared.mesh import Mesh, parse_command, with_mesh_flags
-from sft import is_held_out
-from support import UserError, _kernels, chats, files
+from support import UserError, chats, files
 from support.cli import arguments
 from support.cli.console import need, note, progress, run_script, show
 from support.files.skip_report import check_lost
+from support.runs.held_out import is_held_out
 from tokenizer import Chat
 from train import lr_factor
 
@@ -56,7 +56,6 @@ class Pretrained:
             self._tidy = json.loads(self._files.get("tokenizer_config.json", "{}")).get("clean_up_tokenization_spaces")
         except ValueError as error:
             raise UserError(f"{name} cannot be loaded as a T5 such as google/flan-t5-small: {error}") from None
-        _kernels.choose(self.model)
         self.start, self._end = self._config.get("decoder_start_token_id") or 0, self._config.get("eos_token_id", 1)
         if mesh.shards > 1:
             t5_model.shard(self.model, mesh.grid["model"])
@@ -91,9 +90,11 @@ class Pretrained:
             replies = [""] * len(sources)
             for rows in self.mesh.batches([len(source) for source in sources], 64):
                 decoder: Any = _Decoder(self.model, *self.mesh.padded([sources[i] for i in rows]), sampling.max_tokens)
-                steps = list(sample.generate(decoder, [self.start], sampling, [self._end], samples=len(rows)))
+                steps = list(sample.generate(decoder, [[self.start]] * len(rows), sampling, [self._end]))
                 for place, i in enumerate(rows):
-                    replies[i] = self.decode([token for step in steps if (token := step[place]) is not None])
+                    replies[i] = self.decode(
+                        [token for step in steps if (token := step[place]) is not None and token != self._end]
+                    )
             return replies
 
         return self.mesh.map(work, sources)
@@ -113,10 +114,11 @@ class _Decoder(torch.nn.Module):
         self.model, self.new_cache, self.config = model.eval(), model.new_cache, SimpleNamespace(context=context)
         with torch.no_grad():
             self.memory, self.mask = model.encode(source, mask), mask
+        self.logits = torch.nn.Identity()  # `states` gives them already
 
-    def forward(self, x: Tensor, cache: Any) -> tuple[Tensor, None]:
+    def states(self, x: Tensor, segments: None, cache: Any) -> Tensor:
         with torch.inference_mode(False), torch.no_grad():  # a DTensor cannot be transposed in inference mode
-            return self.model.decode(x, self.memory, self.mask, cache), None
+            return self.model.decode(x, self.memory, self.mask, cache)
 
 
 def _tokenizer(found: dict[str, bytes]) -> tuple[Callable[[str], list[int]], Callable[[Any], str], int]:

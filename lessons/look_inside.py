@@ -23,9 +23,9 @@ import sample
 from lessons import _inputs
 from model import GPT
 from support import UserError
-from support.cli import arguments, terminal
+from support.cli import arguments
 from support.cli.console import run_script, show
-from support.runs import checkpoint
+from support.runs import checkpoint, sampling
 from tokenizer import Chat, Tokenizer
 
 
@@ -68,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("texts", nargs="*", default=["My name is Tove.", "What is my name?"], metavar="TEXT")
     parser.add_argument("--ckpt", metavar="FILE", help="the checkpoint (that of runs/chat, or else of runs/base)")
     args = parser.parse_args(argv)
-    model, tok, saved = checkpoint.load(args.ckpt or terminal.default_checkpoint())
+    model, tok, saved = checkpoint.load(args.ckpt or sampling.default_checkpoint())
     text = sample.text_prompt(tok, " ".join(args.texts))
     tokens, written = conversation(model, tok, args.texts) if saved.get("chat") else (text, [1] * len(text))
     if model.eval().config.kind != "gpt" or not 1 < len(tokens) <= model.config.context:

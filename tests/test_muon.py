@@ -1,10 +1,10 @@
 import pytest
 import torch
+from support._optimizers import AdamW
 
 import muon
 from muon import Muon, orthogonalize
 from support import _kernels
-from support._optimizers import AdamW
 
 
 def randn(*shape, seed=0):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import TAUGHT, chat, log, prose, random_model, same_bits, weights, write_chats
+from support.runs.best import Best, Score
 from test_run import interrupted, names
 
 import sample
@@ -14,7 +15,6 @@ import sft
 from model import Config
 from support import UserError
 from support.runs import checkpoint
-from support.runs.best import Best, Score
 
 
 def examples(tok, chats):

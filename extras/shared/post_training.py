@@ -1,173 +1,247 @@
-"""The bookkeeping of dpo.py, rl.py and lora.py: their files, their held-out rows, and the model they start from."""
+"""The bookkeeping of dpo.py and rl.py: their files, their held-out prompts, and what they show of a run."""
 
-import ctypes
+import functools
 import inspect
 import math
 import numbers
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+import sample
 import sft
-from extras._rollouts import Task
-from model import GPT, Config
-from support import UserError, _kernels, chats, files
+from model import GPT
+from support import UserError, chats, files
 from support.chats import messages
-from support.cli.console import note, progress
+from support.cli.console import note, progress, show
+from support.cli.settings import FineTuningSettings
+from support.files.skip_report import check_lost
 from support.machine import Machine, memory
-from support.runs import checkpoint, fine_tuning
-from support.runs.fine_tuning import Resumed
-from tokenizer import Chat, Tokenizer
-from train import Batch, Rows, Training
+from support.runs import checkpoint, fine_tuning, held_out
+from support.runs.checkpoint import Start
+from support.runs.fine_tuning import one_line
+from support.runs.run import Run
+from tokenizer import Chat
+from train import Batch, Rows, evaluate
 
 _T = TypeVar("_T")
-_Settings = TypeVar("_Settings", bound=Training)
-Pair = tuple[sft.Example, sft.Example]  # the chosen and the rejected conversation
+_S = TypeVar("_S", bound=FineTuningSettings)
 Reward = Callable[[str, str, str], float]  # of the question, the model's reply and the file's answer
+_GENERAL = [  # model-written chats about nothing in particular, on which a run should leave the model as it was
+    ("What is 2 + 2?", "2 + 2 is 4."),
+    ("Why do leaves turn yellow?", "Leaves turn yellow when they lose chlorophyll, the pigment that makes them green."),
+    ("Thanks for your help!", "You're welcome! Let me know if you need anything else."),
+    ("How do I boil an egg?", "Put the egg in boiling water, cook it for about ten minutes, and then let it cool."),
+]
 
 
-def read_pairs(args: Any, machine: Machine) -> list[tuple[Chat, Chat]]:
-    found = machine.once(lambda: [chats.read_pairs(name, args.encoding, args.data) for name in args.pairs])
-    return [pair for some in found for pair in some]
+class Pair(NamedTuple):
+    prompt: list[int]  # all that comes before the first token of either reply
+    question: str  # the user's last message in it
+    chosen: sft.Example  # the rest of each conversation, as its ids and its loss mask
+    rejected: sft.Example
 
 
-def sources(args: Any, resumed: Resumed, *file_flags: str, **contents: Any) -> list[str]:
-    """A digest of each flag's content, or of the file that it names. A resumed run must find the same."""
-    digests = {name: fine_tuning.digest(content) for name, content in contents.items()}
-    for name in file_flags:
-        if (path := getattr(args, name)) and not Path(path).is_file():
-            raise UserError(f"{path} is gone, and this run needs it as its --{name}: put it back, or start anew")
-        digests[name] = files.digest(Path(path)) if path else ""
-    for name, old in zip(digests, resumed["sources"] if resumed else digests.values(), strict=True):
-        if digests[name] != old:
-            paths = getattr(args, name) or "the default"
-            what = f"--{name} ({paths if isinstance(paths, str) else ', '.join(paths)})"
-            raise UserError(f"{what} has changed since this run began: put it back, or start anew")
-    return list(digests.values())
+class Task(NamedTuple):
+    prompt: list[int]
+    question: str
+    answer: str  # the file's, or "" if it has none
+    example: sft.Example  # the prompt with that answer, for the validation loss
 
 
-def reference(args: Any, machine: Machine) -> GPT:
-    """The model of --base, frozen. A resumed run's own checkpoint has moved on from it, so it is read afresh."""
-    model = checkpoint.load(args.base, args.data)[0]
-    if args.context > model.config.context:
-        model = checkpoint.resized(model, context=args.context)
-    _kernels.choose(model, plain=args.plain)
-    return model.to(machine.device).eval().requires_grad_(False)
+def read_pairs(
+    names: list[str], args: FineTuningSettings, start: Start, machine: Machine
+) -> tuple[list[tuple[Chat, Chat]], list[tuple[Chat, Chat]]]:
+    found, val = fine_tuning.read_splits(chats.read_pairs, names, args, start, machine)
+    return [pair for some in found for pair in some], val
 
 
-def _fitting(items: list[tuple[Chat, _T]], lengths: list[int], room: int, what: str) -> list[tuple[Chat, _T]]:
-    """The items of at most `room` tokens, with a word on the others."""
-    kept = [item for item, length in zip(items, lengths, strict=True) if length <= room]
-    if not kept:
-        raise UserError(f"all the {what} are too long: the shortest needs {min(lengths) - room} more of --context")
-    if len(kept) < len(items):
-        note(f"too long for --context: {len(items) - len(kept):,} {what} left out")
+def read_tasks(
+    names: list[str], system: str | None, args: FineTuningSettings, start: Start, machine: Machine
+) -> tuple[list[tuple[Chat, str]], list[tuple[Chat, str]]]:
+    def as_earlier_releases_did(name: str, **options: Any) -> list[tuple[Chat, str]]:
+        found = chats.read(name, **options)
+        ends = [max(i for i, turn in enumerate(chat) if messages.is_learned(turn)) for chat in found]
+        return [([*map(messages.as_context, c[:end])], c[end]["content"]) for c, end in zip(found, ends, strict=True)]
+
+    read: Any = as_earlier_releases_did if start.saved["for_resuming"].get("every_split") else chats.read_tasks
+    found, val = fine_tuning.read_splits(functools.partial(read, system=system), names, args, start, machine)
+    fine_tuning.remember_system(system, [prompt for some in found for prompt, _ in some], start)
+    return [task for some in found for task in some], val
+
+
+def check_sources(
+    data: object, names: list[str] | None, paths: list[str | None], args: FineTuningSettings, start: Start
+) -> list[str]:
+    """A digest of the data, which `names` were read for, and of each further file. A resumed run must find the same."""
+    if gone := [path for path in paths if path and not Path(path).is_file()]:
+        raise UserError(f"{gone[0]} is gone, and this run needs it: put it back, or name its new place")
+    sources = [held_out.digest(data), *(files.digest(Path(path)) if path else "" for path in paths)]
+    fine_tuning.check_sources(sources, [names[0] if names else "the default data", *map(str, paths)], args, start)
+    return sources
+
+
+def judgeable(tasks: list[tuple[Chat, str]], value: Callable[[str], object], start: Start) -> list[tuple[Chat, str]]:
+    """The tasks whose answer has a `value` that the default reward can compare."""
+    kept = [task for task in tasks if value(task[1]) is not None or start.saved["for_resuming"].get("every_split")]
+    if len(kept) < len(tasks):
+        example = next(answer for _, answer in tasks if value(answer) is None)
+        lost = f"the default reward compares numbers, and cannot judge {len(tasks) - len(kept):,} of {len(tasks):,} "
+        lost += f"answers, such as {one_line(example)[-60:]!r}" if example else "prompts, which have no answer"
+        if len(kept) < len(tasks) / 2:
+            raise UserError(f"{lost}.\nPass a reward of your own with --reward FILE.py.")
+        note(f"{lost}. They are left out")
     return kept
 
 
-def _split(items: list[tuple[Chat, _T]], share: float, what: str) -> tuple[list[_T], list[_T]]:
-    """Those to train on and those to hold out. The chat beside each decides, so that none is on both sides."""
-    train: list[_T] = []
-    val: list[_T] = []
-    for chat, item in items:
-        (val if sft.is_held_out(chat, share) else train).append(item)
-    if share and (not train or not val or len(items) * share < 1):
-        note(f"too few {what} to validate on: training on all of them")
-        train, val = train + val, []
-    note(f"{len(train):,} {what} to train on; {len(val):,} held out")
-    return train, val
+def _split(
+    items: list[tuple[Chat, _T]], val: list[tuple[Chat, _T]], what: str, args: FineTuningSettings, start: Start
+) -> tuple[list[tuple[Chat, _T]], list[tuple[Chat, _T]]]:
+    """The prompt beside each item decides its side, so that none is on both. Up to 128 are validated on."""
+    share = args.val_frac if args.val_frac is not None else 0.0 if val else 0.1 if len(items) < 200 else 0.05
+    items, val = held_out.split(items, val, share, start.saved["for_resuming"], what, lambda item: item[0])
+    note(f"{len(items):,} {what} to train on; {len(val):,} held out")
+    return items, val[:: math.ceil(len(val) / 128) or 1]
 
 
-def _learned_turns(chat: Chat) -> list[int]:
-    return [i for i, turn in enumerate(chat) if messages.is_learned(turn)]
+def _fitting(
+    sides: Sequence[list[_T]],
+    length: Callable[[_T], int],
+    what: str,
+    rows: int,
+    args: _S,
+    start: Start,
+    machine: Machine,
+) -> tuple[list[_T], list[_T], _S]:
+    """The items that fit the context, which grows for them, and the settings with a micro-batch of such `rows`."""
+    lengths, config = [length(item) for side in sides for item in side], start.model.config
+    args = args.fill(context=min(max(lengths), max(config.context, 2048)))
+    train, val = ([item for item in side if length(item) <= args.context] for side in sides)
+    if lost := len(lengths) - len(train) - len(val):
+        too_long = f"{lost:,} of the {len(lengths):,} {what} are too long for the context of {args.context}"
+        remedy = f"Pass a larger --context, up to {max(lengths)}"
+        check_lost(lost, len(lengths), too_long, remedy, args.allow_skips and bool(train))
+        note(f"{too_long}, and are left out")
+    tokens = memory.micro_batch_tokens(config, args, machine)
+    tokens = 2 * tokens if machine.device.type == "cpu" else tokens  # there, the padding is trimmed
+    return train, val, args.fill(micro_batch=max(1, tokens // (rows * args.context)))
+
+
+def _question(prompt: Chat) -> str:
+    return next((turn["content"] for turn in reversed(prompt) if turn["role"] == "user"), "")
+
+
+def whole(prompt: list[int], rest: sft.Example) -> sft.Example:
+    return np.concatenate([[prompt, [0] * len(prompt)], rest], 1)
 
 
 def split_pairs(
-    pairs: list[tuple[Chat, Chat]], tok: Tokenizer, args: Any, base_context: int
-) -> tuple[list[Pair], list[Pair], int]:
-    """The pairs to train on, those to validate on, and the context. Half a reply cannot be judged, so none is cut."""
-    items = []
-    for chosen, rejected in progress(iterable=pairs, desc="tokenizing", unit="pair"):
-        pair = np.array(tok.render(chosen), np.int32), np.array(tok.render(rejected), np.int32)
-        items.append((chosen[: _learned_turns(chosen)[0]], pair))
-    lengths = [max(example.shape[1] for example in pair) - 1 for _, pair in items]
-    context = args.context or min(max(lengths), base_context)
-    return *_split(_fitting(items, lengths, context, "pairs"), args.val_frac, "pairs"), context
+    pairs: list[tuple[Chat, Chat]], val: list[tuple[Chat, Chat]], args: _S, start: Start, machine: Machine
+) -> tuple[list[Pair], list[Pair], _S]:
+    """The pairs to train on, and those to validate on. Half a reply cannot be judged, so none is cut."""
+
+    def with_prompts(some: list[tuple[Chat, Chat]]) -> list[tuple[Chat, tuple[Chat, Chat]]]:
+        return [(pair[0][: [*map(messages.is_learned, pair[0])].index(True)], pair) for pair in some]
+
+    def rendered(prompt: Chat, pair: tuple[Chat, Chat]) -> Pair:
+        chosen, rejected = (np.array(start.tok.render(chat), np.int32) for chat in pair)
+        end = min(chosen[1].argmax(), rejected[1].argmax())
+        end = (np.append(chosen[0, :end] == rejected[0, :end], False)).argmin()  # a template may treat the two apart
+        return Pair(chosen[0, :end].tolist(), _question(prompt), chosen[:, end:], rejected[:, end:])
+
+    def length(pair: Pair) -> int:
+        return len(pair.prompt) + max(pair.chosen.shape[1], pair.rejected.shape[1]) - 1
+
+    sides = _split(with_prompts(pairs), with_prompts(val), "pairs", args, start)
+    found = [[rendered(*item) for item in progress(iterable=side, desc="tokenizing", delay=1)] for side in sides]
+    return _fitting(found, length, "pairs", 2, args, start, machine)
 
 
-def split_tasks(found: list[Chat], tok: Tokenizer, args: Any, base_context: int) -> tuple[list[Task], list[Task], int]:
-    """The tasks to train on, those to validate on, and a context that holds a prompt and --max-tokens more."""
-    items = []
-    for chat in progress(iterable=found, desc="tokenizing", unit="chat"):
-        last = _learned_turns(chat)[-1]
-        prompt = [messages.as_context(turn) for turn in chat[:last]]
-        question = next((turn["content"] for turn in reversed(prompt) if turn["role"] == "user"), "")
-        example = np.array(tok.render([*prompt, chat[last]]), np.int32)
-        items.append((prompt, Task(tok.render(prompt, prompt=True)[0], question, chat[last]["content"], example)))
-    lengths = [len(task.prompt) + args.max_tokens for _, task in items]
-    context = args.context or min(max(lengths), base_context)
-    kept = _fitting(items, lengths, context, f"prompts with --max-tokens {args.max_tokens}")
-    return *_split(kept, args.val_frac, "prompts"), context
+def split_tasks(
+    tasks: list[tuple[Chat, str]],
+    val: list[tuple[Chat, str]],
+    max_tokens: int,
+    group: int,
+    args: _S,
+    start: Start,
+    machine: Machine,
+) -> tuple[list[Task], list[Task], _S]:
+    """The tasks to train on, and those to validate on. The context must hold a prompt and `max_tokens` more."""
+
+    def rendered(prompt: Chat, answer: str) -> Task:
+        example = np.array(start.tok.render([*prompt, {"role": "assistant", "content": answer}]), np.int32)
+        return Task(start.tok.render(prompt, prompt=True)[0], _question(prompt), answer, example)
+
+    if not 2 <= group <= 1024:
+        raise UserError("a reply is judged against the others in its group: pass a --group from 2 to 1024")
+    sides = _split(tasks, val, "prompts", args, start)
+    found = [[rendered(*item) for item in progress(iterable=side, desc="tokenizing", delay=1)] for side in sides]
+    what = f"prompts, with --max-tokens {max_tokens},"
+    return _fitting(found, lambda task: len(task.prompt) + max_tokens, what, group, args, start, machine)
 
 
-def answer_rows(tasks: list[Task], context: int) -> Rows | None:
-    """The file's own replies, as far as they fit."""
-    return sft.chat_rows([task.example[:, : context + 1] for task in tasks], context) if tasks else None
-
-
-def check_sampling(args: Any, config: Config) -> None:
-    if args.group < 2:
-        raise UserError("a reply is judged against the others in its group: pass a --group of 2 or more")
-    if config.kind != "gpt":
-        raise UserError(f"{args.base} is a {config.kind}, which cannot sample a padded batch: name a GPT as --base")
-
-
-def check_answers(has_number: list[bool]) -> None:
-    if not any(has_number):
-        raise UserError("the default reward compares numbers, and no reply in --chats has one: pass --reward FILE.py")
-    if not all(has_number):
-        note(f"{has_number.count(False):,} replies in --chats have no number, so their prompts can earn no reward")
-
-
-def prefer_memory_to_speed() -> None:
-    """Have glibc hand back each large tensor as it is freed. The copies made in loading would stay for the run."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        libc.mallopt(-3, 2**21)  # M_MMAP_THRESHOLD, which support/machine/__init__.py has raised
-
-
-def sized(args: _Settings, context: int, sequences: int, config: Config, machine: Machine) -> _Settings:
-    """The settings with a context, and a micro-batch that fits when each row holds several sequences of that length."""
-    args = args.fill(context=context)
-    if machine.device.type == "cpu":
-        tokens = min(8192, 2**23 // (config.depth * config.width))
-    else:
-        tokens = memory.micro_batch_tokens(config, args, machine)
-    return args.fill(micro_batch=max(1, tokens // (sequences * context)))
+def base_model(args: FineTuningSettings, machine: Machine) -> GPT:
+    """The model of --base, frozen. A resumed run's own checkpoint has moved on from it, so it is read afresh."""
+    model = fine_tuning.resized(Start(*checkpoint.load(args.base or "", args.data)), args.context, args)
+    machine.place(model, args.plain)
+    return model.eval().requires_grad_(False)
 
 
 @torch.no_grad()
-def validate(
-    model: GPT, rows: Rows, measure: Callable[[Batch], dict[str, Tensor]], machine: Machine
-) -> dict[str, float]:
-    """The mean of each number that `measure` gives, over up to 128 evenly spaced rows, named val_NAME."""
-    size = min(rows.size, 128)
-    chosen = np.linspace(0, rows.size, size, endpoint=False).astype(int)
-    parts = machine.parts(rows.take(chosen))
-    sums: dict[str, float] = {}
+def validate(model: GPT, rows: Rows, loss: Callable[..., dict[str, Tensor]], run: Run[_S]) -> dict[str, float]:
+    """The mean over the rows of each number that `loss` gives, named val_NAME."""
+    machine, sums, names = run.machine, np.zeros(4), ["margin", "accuracy", "chosen", "rejected"]
     model.eval()
-    for part in parts or [rows.take(chosen[:1])]:  # a process with no rows of its own still needs the names
+    for some in machine.my_share(np.arange(rows.size)):
         with machine.autocast():
-            means = measure(machine.put(part))
-        share = len(part["x"]) / size if parts else 0
-        sums = {name: sums.get(name, 0) + share * mean.item() for name, mean in means.items() if name != "loss"}
+            means = loss(model, machine.put(rows.take(some)), run.args)
+        sums += [means[name].item() * len(some) / rows.size for name in names]
     model.train()
-    return {f"val_{name}": total for name, total in zip(sums, machine.total(list(sums.values())), strict=True)}
+    return {f"val_{name}": mean for name, mean in zip(names, machine.total(sums.tolist()), strict=True) if rows.size}
+
+
+class BeforeAndAfter:
+    """What a run has done to the model: a few replies to prompts that it never saw, and its loss on general chats."""
+
+    def __init__(self, model: GPT, run: Run[_S], prompts: list[list[int]], questions: list[str]) -> None:
+        self._model, self._run, tok = model, run, run.tok
+        general = [[{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in _GENERAL]
+        self._rows = sft.chat_rows(
+            sft.fitting(sft.render(general, tok), model.config.context), min(256, model.config.context)
+        )
+        self._prompts = [*prompts[:3], tok.render(general[0][:1], prompt=True)[0]]
+        self._questions = [*questions[:3], _GENERAL[0][0]]
+        run.machine.place(model, run.args.plain)
+        if not run.args.lr_embed:  # embeddings that do not learn need no gradient and no optimizer state
+            for embedding in (model.embed, model.unembed or model.embed):
+                embedding.requires_grad_(False)
+        if "replies" not in run.for_resuming:
+            run.for_resuming["replies"] = self._replies()
+
+    def _replies(self) -> list[str]:
+        tok, greedy = self._run.tok, sample.Sampling(max_tokens=48, temperature=0)
+        with self._run.machine.autocast():
+            replies = sample.continue_all(self._model, tok, self._prompts, greedy)
+        return [one_line(tok.text(ids)) + " ..." * (ids[-1] not in tok.markers.values()) for ids in replies]
+
+    def general_loss(self) -> dict[str, float]:
+        run = self._run
+        return {"general_loss": evaluate(self._model, self._rows, run.tok, run.machine)[0]} if self._rows.size else {}
+
+    def show(self) -> None:
+        run = self._run
+        for question, before, after in zip(self._questions, run.for_resuming["replies"], self._replies(), strict=True):
+            show(f"\nheld out: {one_line(question)}\nbefore:   {before}\nafter:    {after}")
+        if self._rows.size:
+            first, last = run.first["general_loss"], run.last_validation["general_loss"]
+            show(f"\ndrift: its loss on a few general chats went from {first:.2f} to {last:.2f}")
+        fine_tuning.say_what_next(run)
 
 
 def load_reward(path: str) -> Reward:
@@ -195,20 +269,25 @@ def load_reward(path: str) -> Reward:
     return checked
 
 
-def equal_rewards_warning(patience: int) -> Callable[[Tensor], None]:
-    """A function to call with all rewards (B, G). It speaks once, after `patience` groups with nothing to teach."""
-    in_a_row, said = 0, False
+class AttemptWatch:
+    """Says what RL's numbers do not: a reply now and then, how many were cut short, and when nothing can be learned."""
 
-    def watch(rewards: Tensor) -> None:
-        nonlocal in_a_row, said
-        for group in rewards.tolist():
-            in_a_row = in_a_row + 1 if min(group) == max(group) else 0
-            if in_a_row >= patience and not said:
-                said = True
+    def __init__(self, run: Run[_S], max_tokens: int, every: int) -> None:
+        self._run, self._max_tokens, self._every, self._equal_steps = run, max_tokens, every, 0
+
+    def see(self, tasks: list[Task], batch: Batch) -> None:
+        run, rewards, cut = self._run, batch["rewards"], batch["cut"]
+        counts = run.for_resuming.setdefault("cut", [0, 0])
+        counts[:] = counts[0] + int(cut.sum()), counts[1] + cut.numel()
+        if run.steps_done % self._every == 0 or run.steps_done + 1 == run.args.steps:
+            reply = run.tok.text(batch["reply"][0, 0][batch["reply_mask"][0, 0] == 1].tolist())
+            note(f"  asked: {one_line(tasks[0].question)}\n  reply: {one_line(reply)}  (reward {rewards[0, 0]:g})")
+            note(f"  {counts[0]:,} of {counts[1]:,} replies so far were cut short at --max-tokens {self._max_tokens}")
+        if self._equal_steps < (patience := min(4, run.args.steps)):
+            self._equal_steps = self._equal_steps + 1 if torch.equal(rewards.amin(1), rewards.amax(1)) else 0
+            if self._equal_steps == patience:
                 note(
-                    f"for {in_a_row} prompts in a row, every reply to a prompt has earned the same reward (now "
-                    f"{group[0]:g}), so nothing can be learned from them.\nIf they are too hard, teach some with "
-                    "sft.py first, give partial credit, or raise --group or --max-tokens. If they are too easy, stop."
+                    f"for {patience} steps, all replies to a prompt have had the same reward (now {rewards[0, 0]:g}), "
+                    "so nothing can be learned from them.\nIf they are too hard, teach some with sft.py first, give "
+                    "partial credit, or raise --group or --max-tokens. If they are too easy, stop."
                 )
-
-    return watch

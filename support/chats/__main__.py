@@ -3,13 +3,9 @@
 python -m support.chats FILE
 """
 
-import json
-import re
-import sys
-
 from support.chats import messages, read
 from support.cli import arguments
-from support.cli.console import note, run_script, show
+from support.cli.console import note, run_script, show_json
 
 
 def main() -> None:
@@ -28,8 +24,7 @@ def main() -> None:
             text = turn["content"][:300].replace("\n", "\n    ") + " ..." * (len(turn["content"]) > 300)
             note(f"  {turn['role']}: " + (f"[{text}]" if messages.is_learned(turn) else text))
         for chat in chats:
-            line = json.dumps({"messages": chat}, ensure_ascii=sys.stdout.encoding.lower() != "utf-8")
-            show(re.sub("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]", lambda found: f"\\u{ord(found[0]):04x}", line))
+            show_json({"messages": chat})
 
 
 run_script(main)

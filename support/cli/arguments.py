@@ -32,9 +32,13 @@ def number(kind: type, allowed: Callable[[Any], bool], wanted: str) -> Callable[
     return parse
 
 
+def between(low: float, high: float) -> Callable[[str], float]:
+    return number(float, lambda x: low <= x <= high, f"from {low:,g} to {high:,.0f}")
+
+
 count = number(int, lambda n: 1 <= n < 2**40, "a whole number from 1 up")
 whole = number(int, lambda n: 0 <= n < 2**63, "a whole number from 0 up")
-positive = number(float, lambda x: x > 0, "a number above 0")
+positive = number(float, lambda x: 0 < x < 1e31, "a number above 0, and at most 1e30")
 amount = number(float, lambda x: x >= 0, "a number from 0 up")
 fraction = number(float, lambda x: 0 <= x < 1, "at least 0 and below 1")
 share = number(float, lambda x: 0 < x <= 1, "above 0 and at most 1")

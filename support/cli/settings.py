@@ -10,12 +10,13 @@ import linecache
 import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
-from support import files
+from support import UserError, files
 from support.cli import arguments
 
 AUTO: Any = None  # the stage derives this setting, unless it is given
+PATHS = ("text", "val_text", "tokenizer", "init", "base", "chats", "val_chats", "pairs", "reward")  # or URLs
 
 
 class _Flag:
@@ -29,11 +30,14 @@ Whole = Annotated[int, _Flag(type=arguments.whole, metavar="N")]
 Positive = Annotated[float, _Flag(type=arguments.positive, metavar="X")]
 Amount = Annotated[float, _Flag(type=arguments.amount, metavar="X")]
 Fraction = Annotated[float, _Flag(type=arguments.fraction, metavar="X")]
-Share = Annotated[float, _Flag(type=arguments.number(float, lambda x: 0 <= x <= 1, "from 0 to 1"), metavar="X")]
+Share = Annotated[float, _Flag(type=arguments.between(0, 1), metavar="X")]
 Probability = Annotated[float, _Flag(type=arguments.share, metavar="P")]
+Temperature = Annotated[float, _Flag(type=arguments.between(0, 1e6), metavar="X")]
+Factor = Annotated[float, _Flag(type=arguments.between(1e-6, 1e6), metavar="X")]
+Ratio = Annotated[float, _Flag(type=arguments.between(0, 16), metavar="X")]
 File = Annotated[str, _Flag(type=files.absolute, metavar="FILE")]
 Paths = Annotated[list[str], _Flag(type=files.absolute, metavar="PATH", nargs="+")]
-Columns = Annotated[list[str], _Flag(metavar=("QUESTION", "ANSWER"), nargs=2)]
+Columns = Annotated[list[str], _Flag(metavar="NAME", nargs="+")]
 Encoding = Annotated[str, _Flag(type=arguments.encoding)]
 Mesh = Annotated[list[int], _Flag(type=arguments.mesh, metavar="DATA,MODEL")]
 _Vocab = Annotated[int, _Flag(type=arguments.number(int, lambda n: 1 <= n <= 2**20, "from 1 to 1048576"), metavar="N")]
@@ -48,7 +52,8 @@ _Self = TypeVar("_Self", bound="Flags")
 class Flags:
     """Each field of a subclass is a flag. The comment beside it is its help, and a comment above heads a group."""
 
-    given: frozenset[str] = dataclasses.field(default=frozenset(), repr=False, compare=False)  # the flags typed
+    # `given` names the flags that were typed.
+    given: frozenset[str] = dataclasses.field(default=frozenset(), repr=False, compare=False, kw_only=True)
     _declared: ClassVar[dict[str, tuple[Any, str, str]]]  # a class's own fields: their type, group and comment
 
     def __init_subclass__(cls) -> None:
@@ -73,13 +78,16 @@ class Flags:
     def to_dict(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "given"}
 
-    @classmethod
-    def of(cls: type[_Self], args: object) -> _Self:
-        """These settings from an argparse.Namespace, as older scripts pass it."""
-        if isinstance(args, cls):
-            return args
-        values = {name: value for name in cls().to_dict() if (value := getattr(args, name, None)) is not None}
-        return cls(given=frozenset(values), **values)
+    def check_ranges(self) -> None:
+        """For settings that were made in Python, refuse the numbers that the flags would refuse."""
+        for cls in type(self).__mro__:
+            for name, (kind, _, _) in vars(cls).get("_declared", {}).items():
+                value, options = getattr(self, name), _options(kind)
+                if options.get("metavar") in ("N", "X", "P") and not (value is getattr(cls, name) is None):
+                    try:
+                        options["type"](repr(value) if isinstance(value, str) else str(value))
+                    except argparse.ArgumentTypeError as error:
+                        raise UserError(f"{name} {error}") from None
 
     @classmethod
     def parse(cls: type[_Self], doc: str | None, argv: Sequence[str] | None, hidden: Collection[str] = ()) -> _Self:
@@ -115,6 +123,15 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def shareable(values: dict[str, Any], keep_paths: bool = False) -> dict[str, Any]:
+    """Settings to write down: a URL loses its secrets, and a path what may tell the user's name."""
+
+    def clean(value: Any) -> Any:
+        return [*map(clean, value)] if isinstance(value, list) else value and files.shareable(value, keep_paths)
+
+    return {name: clean(value) if name in (*PATHS, "data", "out") else value for name, value in values.items()}
+
+
 def as_flags(values: dict[str, Any]) -> list[str]:
     """How a user would type each of these settings."""
     return [
@@ -142,22 +159,59 @@ class MachineSettings(Flags):
 
 
 @dataclass(frozen=True)
+class PromptSettings(MachineSettings):
+    # What to write
+    ckpt: str | None = None  # the checkpoint; without it, runs/chat/ckpt_final.pt, or else runs/base/ckpt_final.pt
+    prompt: str | None = None  # without it, a chat model opens a conversation
+    stdin: bool = False  # read all of standard input as one prompt, after --prompt if there is one
+    prompts: File | None = None  # answer a file of prompts, one to a line or in a table, as JSON Lines
+    columns: Columns | None = None  # the columns or keys of --prompts, if the file's own are not recognised
+    encoding: Encoding | None = None  # of --prompts, if it is not Unicode, such as cp1252
+    allow_skips: bool = False  # go on even if over a tenth of --prompts cannot be read
+    chat: bool = AUTO  # reply to the prompt, or continue it; a fine-tuned model replies
+    system: str | None = None  # a chat's system text; without it, the one that the model was tuned with
+    samples: Count = 1  # how many texts to draw, in one batch
+    # The machine
+    int8: bool = False  # quantise the weights to 8 bits: a large model writes faster on a CPU, and a little worse
+    plain: bool = False  # run attention by its formula, even for a long prompt
+
+    if TYPE_CHECKING:  # sample.Sampling declares these
+        max_tokens: int = 0
+        min_tokens: int = 0
+
+
+@dataclass(frozen=True)
 class RunSettings(MachineSettings):
-    """A resumed run may change any of these."""
+    """What decides nothing about learning. A resumed run may change any of these."""
 
     stage: ClassVar[str] = "train"  # the script whose runs these settings can resume
+    hidden: ClassVar[list[str]] = []  # the flags that it inherits, and has no use for
     # The machine
     micro_batch: Count | None = None  # rows at a time on a device, for gradient accumulation: fewer need less memory
     compile: bool = False  # use torch.compile: a slow start, and then faster steps
     checkpoint_activations: bool = False  # compute each block again in the backward pass: slower, in far less memory
+    plain: bool = False  # run only the formulas of the seven files: no fused attention, and refuse --fast
     # The data
     allow_skips: bool = False  # go on even if over a tenth of the data cannot be used
     # Saving
     out: str = ""  # each stage has its own
     save_every: Count | None = None  # steps between checkpoints, besides every three minutes and on Ctrl-C
-    keep: Count = 3  # how many of those checkpoints to keep
+    keep: Count | None = None  # how many of those to keep: 3. Without either flag, a finished run keeps none
     resume: bool = False  # continue the run in --out, with the settings that it began with
     tensorboard: bool = False  # also write the log for TensorBoard, to the folder tensorboard in --out
+
+    if TYPE_CHECKING:  # the scripts declare these, with their defaults and their meaning, and support/ reads them
+        steps: int = 0
+        context: int = 0
+        batch: int = 0
+        lr: float = 0
+        lr_embed: float = 0
+        warmup: int = 0
+        eval_every: int = 0
+        dropout: float = 0
+        label_smoothing: float = 0
+        seed: int = 0
+        minutes: float | None = None
 
 
 @dataclass(frozen=True)
@@ -177,4 +231,40 @@ class TextSettings(ReadingSettings):
     val_text: Paths | None = None  # the validation text; without it, passages are held out of --text
     limit: Count | None = None  # stop after this many documents
     tokenizer: _Tokenizer | None = None  # bpe, as by default; unigram; char; or a sentencepiece .model file
-    vocab: _Vocab | None = None  # ids in the vocabulary; without it, a power of two near 2.5 * sqrt(bytes of text)
+    vocab: _Vocab | None = None  # ids in the vocabulary; without it, a power of two that suits the text and the model
+
+
+@dataclass(frozen=True)
+class PretrainingSettings(RunSettings, TextSettings):
+    # The model
+    model: Literal["gpt", "relm"] = "gpt"  # relm is the attention-free model of extras/relm.py
+    init: File | None = None  # a checkpoint whose weights, shape and tokenizer to start from
+    # The shortcuts of --fast, one by one
+    from_counts: bool = AUTO  # start both embeddings from the text's bigram counts; --fast does in a short run
+    full_softmax: bool = False  # with --fast, train on the logits of the whole vocabulary all the same
+    softmax_draw: Literal["frequency", "uniform"] = "frequency"  # how the sampled softmax of --fast draws its ids
+
+    if TYPE_CHECKING:  # train.py declares these
+        fast: bool = False
+        depth: int = 0
+        width: int = 0
+
+
+@dataclass(frozen=True)
+class FineTuningSettings(RunSettings):
+    # The model and the data
+    base: File | None = None  # the checkpoint to start from
+    columns: Columns | None = None  # the columns or keys of the prompt and the replies, if they are not recognised
+    encoding: Encoding | None = None  # of the files that are not Unicode, such as cp1252
+    val_frac: Fraction = AUTO  # the share to hold out for validation, unless a folder has a validation split
+
+
+@dataclass(frozen=True)
+class ChatSettings(FineTuningSettings):
+    # The model and the data
+    chats: Paths | None = None  # files, folders or URLs; without it, questions about Python's library
+    val_chats: Paths | None = None  # other chats to validate on, which are then never trained on
+    system: str | None = None  # a system text for each chat that has none. The model remembers it
+
+    if TYPE_CHECKING:  # sft.py declares this
+        replay: float = 0

@@ -7,7 +7,6 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from support import UserError
 from support.cli.console import note, show
@@ -146,12 +145,3 @@ def print_as_it_comes(pieces: Iterator[str], stoppable: bool = False) -> str:
 def print_reply(pieces: Iterator[str]) -> str:
     """At a terminal, Ctrl-C ends a reply where it stands, and the chat goes on. In a pipeline it ends the script."""
     return print_as_it_comes(pieces, stoppable=sys.stdin.isatty())
-
-
-def default_checkpoint() -> Path:
-    found = [path for path in (Path("runs/chat/ckpt_final.pt"), Path("runs/base/ckpt_final.pt")) if path.exists()]
-    if not found:
-        raise UserError("there is no model in runs/ yet: run `python train.py`, or name one with --ckpt")
-    if found[0].stat().st_mtime < found[-1].stat().st_mtime:
-        note(f"using {found[0]}. For the model that you have pretrained since, pass --ckpt {found[-1]}")
-    return found[0]

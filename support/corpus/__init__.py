@@ -22,7 +22,7 @@ __all__ = ["Corpus", "encode", "load", "prepare", "restore", "shareable", "share
 _FLAGS = ("text", "val_text", *READING, "tokenizer", "vocab")
 
 
-def prepare(args: TextSettings, tok: Tokenizer | None = None) -> Corpus:
+def prepare(args: TextSettings, tok: Tokenizer | None = None, largest_vocab: int = 32_768) -> Corpus:
     """The corpus that train.py's flags ask for, built unless the data folder holds it. `tok` overrides the flags."""
     flags = vars(args)
     data = Path(flags["data"])
@@ -45,7 +45,7 @@ def prepare(args: TextSettings, tok: Tokenizer | None = None) -> Corpus:
     for text in texts.values():
         text.report.print_new()
     plan = {"flatgpt_corpus": data_folder.FORMAT, "recipe": data_folder.shareable_recipe(recipe, keep_path=True)}
-    plan |= sources.record(texts) | {"code_digest": vocabulary.code_digest()}
+    plan |= sources.record(texts) | {"code_digest": vocabulary.code_digest(), "largest_vocab": largest_vocab}
     if there and not _difference(there, plan, tok) and _is_recorded(there.about, plan):
         return there  # without the lock, which a run that trains in this folder holds for hours
     del there  # Windows cannot replace a file that is still mapped
@@ -99,7 +99,7 @@ def encode(tok: Tokenizer, names: list[str], reading: dict[str, Any], data: Path
 def _serves_as_it_is(there: Corpus, tok: Tokenizer | None) -> bool:
     """For a run without --text. An earlier release's tokens are checked once against their text, if that is at hand."""
     recipe = there.about["recipe"]
-    if _is_stale(there) or (tok is not None and not _has_tokenizer(there, recipe, tok)):
+    if _is_stale(there) or (tok is not None and not _has_tokenizer(there, there.about, tok)):
         return False
     names = (recipe["text"] or []) + (recipe["val_text"] or [])
     return "code_digest" in there.about or not all(Path(name).exists() for name in names)
@@ -139,7 +139,7 @@ def _holding(data: Path, about: dict[str, Any]) -> Corpus | None:
 def _difference(there: Corpus, plan: dict[str, Any], tok: Tokenizer | None) -> str | None:
     if made_from(there.about) != made_from(plan):
         return "from other text"
-    if not _has_tokenizer(there, plan["recipe"], tok):
+    if not _has_tokenizer(there, plan, tok):
         return "with another tokenizer"
     return "before tokenizer.py changed" if _is_stale(there) else None
 
@@ -149,11 +149,11 @@ def _is_stale(there: Corpus) -> bool:
     return not (is_same_code and vocabulary.encodes_as_before(there.tokenizer, there.train, there.about))
 
 
-def _has_tokenizer(there: Corpus, recipe: dict[str, Any], tok: Tokenizer | None) -> bool:
+def _has_tokenizer(there: Corpus, plan: dict[str, Any], tok: Tokenizer | None) -> bool:
     """Whether the corpus has the tokenizer that is asked for, apart from the user's edit of its chat template."""
     if tok is None:
-        size = recipe["vocab"] or vocabulary.default_size(there.about["bytes"])
-        return there.about["learned"] == [recipe["tokenizer"], size]
+        size = plan["recipe"]["vocab"] or vocabulary.default_size(there.about["bytes"], plan["largest_vocab"])
+        return there.about["learned"] == [plan["recipe"]["tokenizer"], size]
     if vocabulary.fingerprint(tok) != there.about["tokenizer"]:
         return False
     return tok.spec == there.tokenizer.spec or vocabulary.is_edited(there.tokenizer, there.about)

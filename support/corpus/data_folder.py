@@ -110,7 +110,8 @@ def build(data: Path, plan: dict[str, Any], texts: dict[str, Text], tok: Tokeniz
     recipe, (found, held) = plan["recipe"], _first_pass(texts, plan)
     about: dict[str, Any] = {"flatgpt_corpus": FORMAT, "learned": None} | plan
     if tok is None:
-        about["learned"] = [recipe["tokenizer"], recipe["vocab"] or vocabulary.default_size(found.size)]
+        size = recipe["vocab"] or vocabulary.default_size(found.size, plan["largest_vocab"])
+        about["learned"] = [recipe["tokenizer"], size]
         tok = vocabulary.learn(found.sample, *about["learned"])
     about |= {"bytes": found.size, "opening": tokenizing.opening(found), "tokenizer": vocabulary.fingerprint(tok)}
     about.setdefault("chat", tok.spec["chat"])

@@ -24,9 +24,9 @@ CHECKED = 10_000  # tokens whose text is encoded again, to notice an edit of `To
 _PROBE = "The  Owl's 1234 eggs,\n\n\tx² ﬁ É 語 🦉 <|end|> " + "".join(map(chr, range(33, 127)))
 
 
-def default_size(text_bytes: int) -> int:
+def default_size(text_bytes: int, largest: int) -> int:
     """A power of two near 2.5 * sqrt(bytes). More pieces shorten the text, but each needs examples."""
-    return int(min(32_768, max(512, 2 ** round(math.log2(2.5 * math.sqrt(text_bytes))))))
+    return int(min(32_768, max(512, 2 ** round(math.log2(min(largest, 2.5 * math.sqrt(text_bytes)))))))
 
 
 def learn(sample: list[str], kind: str, size: int) -> Tokenizer:

@@ -8,23 +8,26 @@ import ctypes
 import datetime
 import os
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from model import GPT, Config
+from model import GPT, Attention, Config, can_fuse
 from muon import has_bfloat16
-from support import UserError, _one_token
+from support import UserError
 from support.cli.console import explain, note
+from support.cli.settings import RunSettings
 from support.machine import memory, network
-from support.shortcuts.sampled_softmax import SHARED
 
 _T = TypeVar("_T")
-States = dict[str, dict[str, Tensor]]  # the optimizer's tensors, by the name of their weight
+States = dict[str, dict[str, Any]]  # the optimizer's state, by the name of each weight
+Loss = Callable[..., dict[str, Tensor]]
 _PATIENCE = datetime.timedelta(days=7)  # the others wait this long while the first process prepares the data
 
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets, for the MFU. The first name that matches counts.
@@ -49,10 +52,11 @@ class Machine:
 
     script = "train"  # the one that resumes a pretraining run here
     rank, world = 0, 1  # this process takes every `world`th row of a batch, from row `rank`
-    spread = 1  # the devices over which this process spreads its rows
+    chips = 1  # the devices over which this process spreads its rows
     _group: Any = None  # for small messages between processes. It runs on the CPU, so it never waits for a GPU
 
     def __init__(self, device: str | None = None, dtype: str = "auto") -> None:
+        self.started = time.monotonic()
         if device and not has_device(device):
             raise UserError(f"there is no device {device!r} here: try --device {get_device()}, or tpu_train.py")
         self.device = torch.device(device or get_device())
@@ -98,72 +102,67 @@ class Machine:
                 f"a batch of {batch} rows cannot feed {self.world} processes: start fewer, or raise --batch"
             )
 
-    def wrap(self, model: GPT, loss: Callable[..., dict[str, Tensor]], args: Any) -> Callable[..., dict[str, Tensor]]:
-        """Move a model here, and return the function from a batch to loss(model, batch, args)."""
-        return self.prepare(_WithLoss(model, loss, args), args)  # type: ignore[arg-type]
+    @property
+    def devices(self) -> int:
+        """Over how many a batch is shared out."""
+        return self.world * self.chips
 
-    def prepare(self, model: GPT, args: Any) -> Any:
-        """Move a model here. Returns what to call for a training step: the model, or its wrapper under torchrun."""
-        self._plan_micro_batch(model, args)
-        model.to(self.device).train()
-        for module in model.modules():
-            if isinstance(module, GPT):
-                module.checkpoint_activations = args.checkpoint_activations
+    def prepare(self, model: GPT, loss: Loss, args: RunSettings) -> Loss:
+        """Move a model here to train it. Returns the loss, which is compiled for --compile."""
+        self.plan_micro_batch(model, args)
+        self.place(model, args.plain)
+        model.train()
+        for p in model.parameters() if self.world > 1 else ():  # machines of different kinds may round differently
+            dist.broadcast(p.detach(), 0)
         if args.compile:
-            model.compile(dynamic=False)  # in place: the model keeps its class and the names of its weights
-        if self.world == 1:
-            return model
-        wrapper = DistributedDataParallel(model)  # it averages the gradients while the backward pass is still running
-        wrapper.broadcast_buffers = False  # RoPE's angles never change. As an argument, this has two names by version
-        return wrapper
+            torch.compiler.assume_constant_result(can_fuse.__wrapped__)
+            loss = torch.compile(loss, dynamic=False)
 
-    def for_sampling(self, model: GPT) -> GPT:
-        """Move a model here to write with. A token at a time, a CPU reads a matrix faster if it lies by columns."""
-        model.to(self.device, self.dtype).eval()
-        if self.device.type == "cpu" and self.dtype == torch.float32:
-            for p in model.parameters():
-                p.data = p.data.T.contiguous().T if p.ndim == 2 else p.data
-            _one_token.speed_up(model)
-        return model
+        def with_scaled_gradient(*inputs: Any) -> dict[str, Tensor]:
+            losses = loss(*inputs)
+            losses["loss"].register_hook(self.scaler.scale)
+            return losses
 
-    def _plan_micro_batch(self, model: GPT, args: Any) -> None:
+        return with_scaled_gradient if self.scaler.is_enabled() else loss
+
+    def place(self, model: GPT, plain: bool) -> None:
+        for module in model.to(self.device).modules():
+            if isinstance(module, Attention):
+                module.may_fuse = not plain
+
+    def for_sampling(self, model: GPT, plain: bool = False) -> GPT:
+        """Move a model here to write with. No gradient needs float32, so its weights take this machine's `dtype`."""
+        self.place(model, plain)
+        return model.to(self.dtype).eval()
+
+    def plan_micro_batch(self, model: GPT, args: RunSettings) -> None:
         self.check(model.config, args.batch)
-        frozen = not all(p.requires_grad for p in model.parameters() if p.ndim > 1)  # as under LoRA
+        frozen = not all(p.requires_grad for p in model.blocks.parameters() if p.ndim > 1)  # as under LoRA
         tokens = memory.micro_batch_tokens(model.config, args, self, frozen)
         fits = 2 ** max(0, (tokens // args.context).bit_length() - 1)
-        self.micro_batch = self.spread * min(args.micro_batch or fits, -(-args.batch // self.world // self.spread))
+        self.micro_batch = self.chips * min(args.micro_batch or fits, -(-args.batch // self.devices))
 
-    def parts(self, batch: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+    def my_share(self, numbers: np.ndarray) -> list[np.ndarray]:
+        """This process's share of some row numbers, a micro-batch at a time."""
+        mine = numbers[self.rank :: self.world]
+        return [mine[start : start + self.micro_batch] for start in range(0, len(mine), self.micro_batch)]
+
+    def micro_batches(self, batch: dict[str, Tensor]) -> list[dict[str, Tensor]]:
         """This process's rows of a batch, a micro-batch at a time. An entry that has no rows goes whole into each."""
         size = len(batch["x"])
-        whole = {name for name, tensor in batch.items() if name in SHARED or tensor.shape[:1] != (size,)}
-        starts = range(self.rank, size, self.micro_batch * self.world)
-        rows = [slice(start, start + self.micro_batch * self.world, self.world) for start in starts]
-        return [{name: tensor if name in whole else tensor[some] for name, tensor in batch.items()} for some in rows]
-
-    def micro_batches(self, batch: dict[str, Tensor]) -> Iterator[tuple[dict[str, Tensor], float, bool]]:
-        """Each part on the device, its share of the batch's targets, and whether it is the last.
-
-        The processes take the mean of their gradients, so each share is multiplied by their number.
-        """
-        targets, parts = max(1, int(batch["loss_mask"].sum())), self.parts(batch)
-        for part in parts:
-            yield self.put(part), self.world * int(part["loss_mask"].sum()) / targets, part is parts[-1]
+        return [
+            {name: tensor[rows] if tensor.shape[:1] == (size,) else tensor for name, tensor in batch.items()}
+            for rows in self.my_share(np.arange(size))
+        ]
 
     def put(self, batch: dict[str, Tensor]) -> dict[str, Any]:
         if self.device.type == "cuda":  # from pinned memory, the copy overlaps with the work before it
             return {name: t.contiguous().pin_memory().to(self.device, non_blocking=True) for name, t in batch.items()}
         return {name: tensor.to(self.device) for name, tensor in batch.items()}
 
-    @contextlib.contextmanager
-    def autocast(self, model: Any = None, share_gradients: bool = True) -> Iterator[None]:
-        """The context for a forward pass. Processes need to exchange gradients only after the last micro-batch."""
-        with contextlib.ExitStack() as stack:
-            if self.dtype != torch.float32:
-                stack.enter_context(torch.autocast(self.device.type, self.dtype))
-            if not share_gradients and hasattr(model, "no_sync"):
-                stack.enter_context(model.no_sync())
-            yield
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        """The context for a forward pass."""
+        return contextlib.nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
 
     def seed(self, seed: int, step: int) -> None:
         """Dropout drawn from the seed and the step is the same after a resume, with no generator to save."""
@@ -173,10 +172,21 @@ class Machine:
         else:
             (torch.mps if self.device.type == "mps" else torch.default_generator).manual_seed(number)
 
-    def step(self, optimizer: torch.optim.Optimizer) -> None:
-        self.scaler.step(optimizer)  # optimizer.step(), unless a gradient overflowed in float16
-        self.scaler.update()
-        self.end_step(optimizer)
+    def finish_gradients(self, optimizer: torch.optim.Optimizer, logged: dict[str, Tensor]) -> None:
+        """Add up the gradients and the logged numbers of all the processes, and undo the scaling of float16."""
+        weights = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+        if self.world > 1:  # this is data parallelism: each has learned from its own rows, and all make the same update
+            for p in weights:
+                p.grad = torch.zeros_like(p) if p.grad is None else p.grad
+            tensors = [*(p.grad for p in weights), *logged.values()]
+            for exchange in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
+                exchange.wait()
+        if self.scaler.is_enabled():
+            scale = self.scaler.get_scale()
+            self.scaler.unscale_(optimizer)
+            self.scaler.update()
+            if self.scaler.get_scale() < scale:  # a gradient overflowed. Without gradients, the step changes nothing
+                optimizer.zero_grad()
 
     def end_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Eager PyTorch has done the step's work as it went."""
@@ -190,11 +200,17 @@ class Machine:
         """The weights and the optimizer's state, on the CPU and by name."""
         states = {name: optimizer.state.get(p, {}) for name, p in model.named_parameters()}
         weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
-        return weights, {name: {key: value.cpu() for key, value in state.items()} for name, state in states.items()}
+        return weights, tree_map_only(Tensor, Tensor.cpu, states)
 
     def restore(self, model: GPT, optimizer: torch.optim.Optimizer, states: States) -> None:
-        for name, p in model.named_parameters():
-            optimizer.state[p] = {key: value.to(p.device) for key, value in states[name].items()}
+        """Give the optimizer its saved state. torch keeps a count of steps on the CPU, unless it is fused."""
+        names = {p: name for name, p in model.named_parameters()}
+        for group in optimizer.param_groups:
+            for p in (p for p in group["params"] if names[p] in states):
+                optimizer.state[p] = state = states[names[p]]
+                for key, value in state.items():
+                    if isinstance(value, Tensor) and (value.ndim or group.get("fused") or group.get("capturable")):
+                        state[key] = value.to(p.device)
 
     def total(self, numbers: list[float]) -> list[float]:
         """Each number, summed over the processes that share out a batch."""
@@ -227,17 +243,6 @@ class Machine:
         return outcome[0]
 
 
-class _WithLoss(nn.Module):
-    """torch.compile and DistributedDataParallel see only what happens in `forward`, so the loss has to be in there."""
-
-    def __init__(self, model: GPT, loss: Callable[..., dict[str, Tensor]], args: Any) -> None:
-        super().__init__()
-        self.model, self.config, self.loss, self.args = model, model.config, loss, args
-
-    def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        return self.loss(self.model, batch, self.args)
-
-
 def has_device(name: str) -> bool:
     kind, _, index = name.partition(":")
     counts = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
@@ -261,6 +266,7 @@ def _start_cuda(device: torch.device) -> None:
         remedy = f"Pass --device cpu, or install another build:\n  pip install --force-reinstall {wheel}"
         raise UserError(f"this PyTorch {cause}. {remedy}") from None
     torch.set_float32_matmul_precision("high")  # TF32
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN's attention plans anew for each shape, and DPO and RL have many
 
 
 def _keep_freed_memory() -> None:

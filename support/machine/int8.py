@@ -40,9 +40,3 @@ def layers(model: GPT) -> dict[str, nn.Module]:
         if isinstance(layer, nn.Linear) and type(layer) in (nn.Linear, QKV):  # a fork's subclass may compute more
             found[name] = Int8Linear(layer.weight, layer.bias, getattr(layer, "sizes", None))
     return found
-
-
-def quantize(model: GPT) -> None:
-    for name, layer in layers(model).items():
-        if name != "unembed":
-            model.set_submodule(name, layer)

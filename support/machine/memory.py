@@ -11,12 +11,13 @@ import math
 import os
 import sys
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 
-from model import Config
+from model import LONG_ROW, Config
 from support import UserError
+from support.cli.settings import RunSettings
 
 _CPU = torch.device("cpu")
 _ENOUGH_TOKENS = 2**15  # to keep any GPU busy
@@ -28,7 +29,7 @@ class _Machine(Protocol):
     world: int
 
 
-def micro_batch_tokens(config: Config, args: Any, machine: _Machine, frozen: bool = False) -> int:
+def micro_batch_tokens(config: Config, args: RunSettings, machine: _Machine, frozen: bool = False) -> int:
     """How many tokens a device takes at a time, unless --micro-batch says. `frozen` weights are not trained."""
     if machine.device.type == "cuda":
         room = 0.8 * total(machine.device)  # the rest is for CUDA itself, a display, and the allocator's gaps
@@ -36,7 +37,8 @@ def micro_batch_tokens(config: Config, args: Any, machine: _Machine, frozen: boo
         room = 0.6 * torch.mps.recommended_max_memory()  # a Mac's GPU shares its memory with every open program
     else:
         tokens = 2**26 // (config.depth * config.width)  # about 7 GB of activations, for a TPU's chip
-        return min(4096, tokens // 8) if machine.device.type == "cpu" else tokens  # more makes a CPU no faster
+        on_cpu = min(4096, tokens // 8, 2**25 // config.vocab)  # more makes a CPU no faster, and the logits are large
+        return on_cpu if machine.device.type == "cpu" else tokens
     _, attention, ffn = _sizes(config)
     weights = (config.depth * (4 * attention + 3 * ffn) + 2 * config.vocab) * config.width
     # A weight takes 4 bytes, and its 16-bit copy 2. To train it adds 4 for the gradient, 4 for the buffer in which
@@ -45,11 +47,11 @@ def micro_batch_tokens(config: Config, args: Any, machine: _Machine, frozen: boo
     return max(1, min(_ENOUGH_TOKENS, int(room / _token_bytes(config, args, machine))))
 
 
-def _token_bytes(config: Config, args: Any, machine: _Machine) -> int:
+def _token_bytes(config: Config, args: RunSettings, machine: _Machine) -> int:
     """What the backward pass needs to keep for one token: each block's activations, and the logits."""
     (heads, attention, ffn), size = _sizes(config), machine.dtype.itemsize
     block = (48 + 4 * size) * max(config.width, attention) + 4 * size * ffn + size * args.context  # the last is a mask
-    if machine.device.type == "mps" or getattr(args, "plain", False):  # not fused, so the attention scores are kept
+    if machine.device.type == "mps" or args.plain or args.context < LONG_ROW:  # the attention scores are kept
         block += 6 * heads * args.context
     kept = config.depth * (4 * config.width if args.checkpoint_activations else block)
     return kept + 2 * block + 12 * config.vocab  # one block is being worked on, and has gradients too
@@ -77,7 +79,13 @@ def total(device: torch.device) -> float:
     return physical
 
 
-def check_training(config: Config, args: Any, machine: _Machine) -> None:
+def prefer_memory_to_speed() -> None:
+    """Have glibc hand back each large tensor as it is freed. The copies made in loading would stay for the run."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(-3, 2**21)  # M_MMAP_THRESHOLD, which Machine has raised
+
+
+def check_training(config: Config, args: RunSettings, machine: _Machine) -> None:
     weights = (10 * config.depth * config.width + config.vocab) * config.width
     _check(4 * weights, _CPU, "the weights", "a smaller --depth or --width")
     _check(12 * weights, machine.device, "the weights, gradients and optimizer state", "a smaller --depth or --width")

@@ -45,6 +45,14 @@ def apart(states: States, model: nn.Module) -> States:
     return found
 
 
+@torch.no_grad()
+def check_same(stacked: nn.Module, separate: nn.Module, width: int) -> None:
+    """A fork's edit of model.QKV must not be lost on the way to the TPU."""
+    x = 10 * torch.randn(1, 2, width, generator=torch.Generator().manual_seed(0))
+    if not torch.allclose(torch.cat(stacked(x), -1), torch.cat(separate(x), -1), atol=1e-3):
+        raise UserError("model.QKV has been changed: make the same change in tpu_train.SeparateQKV")
+
+
 def check_flags(in_mesh: int, chips: int, dtype: str) -> None:
     if in_mesh != chips:
         raise UserError(f"there are {chips} devices: DATA times MODEL must equal that, as in --mesh {chips},1")

@@ -10,18 +10,29 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 from model import GPT, Config
-from support import UserError, _kernels, files
+from support import UserError, files
 from support.corpus.chat_template import load_tokenizer
+from support.runs.upgrade import upgrade
 from tokenizer import Tokenizer
 
-_FORMAT = 2
+_FORMAT = 3
 KINDS = {"gpt": ("model", "GPT"), "relm": ("extras.relm", "ReLM")}  # each module has a Config and this class
+
+
+class Start(NamedTuple):
+    """The checkpoint that a run starts from."""
+
+    model: GPT
+    tok: Tokenizer
+    saved: dict[str, Any]  # the rest of its content
+    resumed: bool = False  # whether it is this very run, stopped
 
 
 def config_class(kind: str) -> Any:
@@ -33,17 +44,29 @@ def config_class(kind: str) -> Any:
 def new_model(config: Config) -> GPT:
     module, name = KINDS[config.kind]
     model = getattr(importlib.import_module(module), name)(config)
-    _kernels.choose(model)
+    _check_forward(model)
     return model
+
+
+@torch.no_grad()
+def _check_forward(model: GPT) -> None:
+    """The stages call `states`, `logits` and `loss`, and never `forward`. An edit there must not be ignored."""
+    x, logits = torch.zeros(1, 1, dtype=torch.long), torch.linspace(-99, 99, model.config.vocab)[None, None]
+    with mock.patch.object(model, "logits", return_value=logits) as called:
+        result = model.eval()(x, x)
+    same_states = called.called and torch.equal(called.call_args.args[0], model.states(x))
+    if not (same_states and torch.equal(result[0], logits) and torch.equal(result[1], model.loss(logits, x))):
+        raise UserError(
+            "GPT.forward has been changed, but the stages call GPT.states, GPT.logits and GPT.loss one by one.\n"
+            "Make your change in one of those three, or add a term to the loss in train.next_token_loss."
+        )
+    model.train()
 
 
 def save(path: Path, config: Config, weights: dict[str, Tensor], tok: Tokenizer, step: int, **more: Any) -> None:
     if not _finite(weights):
         raise UserError(f"the weights are not finite at step {step}, so they were not saved: try a lower --lr")
-    sizes = config.to_dict()
-    # Only a file that uses what version 2 added says so, and earlier releases still open the others.
-    version = 2 if sizes.keys() & {"qkv_bias", "rope_scaling"} or tok.spec["flatgpt_tokenizer"] == 2 else 1
-    content = {"format": version, "kind": config.kind, "config": sizes, "model": weights, "step": step}
+    content = {"format": _FORMAT, "kind": config.kind, "config": config.to_dict(), "model": weights, "step": step}
     with files.replacing(path) as file:
         try:
             torch.save(content | {"tokenizer": tok.spec, "chat": False} | more, file)
@@ -53,6 +76,8 @@ def save(path: Path, config: Config, weights: dict[str, Tensor], tok: Tokenizer,
 
 def read(path: str | Path) -> dict[str, Any]:
     """A checkpoint's content. `weights_only` means that a stranger's file cannot run code."""
+    if not isinstance(path, (str, Path)):
+        raise UserError(f"a checkpoint is named by its path, such as 'runs/chat/ckpt_final.pt', not by {path!r:.60}")
     if not Path(path).is_file():
         what = "is a folder: name a ckpt_*.pt inside it" if Path(path).is_dir() else "does not exist: check the path"
         raise UserError(f"{path} {what}")
@@ -75,7 +100,8 @@ def read(path: str | Path) -> dict[str, Any]:
         raise UserError(f"{path} is not a flatgpt checkpoint: it lacks a config or a model")
     if not _finite(content["model"]):
         raise UserError(f"{path} is damaged: it has weights that are not finite")
-    return content
+    with _blaming(f"{path} is damaged"):
+        return upgrade(content)
 
 
 def _checksums_match(path: str | Path) -> bool:
@@ -117,7 +143,7 @@ def _blaming(what: str) -> Iterator[None]:
 
 
 def resized(model: GPT, **changes: Any) -> GPT:
-    """The same weights under another context or dropout."""
+    """A model that shares these weights, under another context or dropout."""
     new = new_model(dataclasses.replace(model.config, **changes))
-    new.load_state_dict(model.state_dict())
+    new.load_state_dict(model.state_dict(), assign=True)
     return new

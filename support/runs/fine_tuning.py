@@ -1,91 +1,173 @@
-"""What comes before and after a fine-tuning stage's loop: the base model, the chats, and what the user is shown."""
+"""What comes before and after a fine-tuning stage's loop: the base model, the data, and what the user is shown."""
 
 from __future__ import annotations
 
-import hashlib
+import functools
 import itertools
-import json
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from model import GPT
 from support import UserError, chats, demo, files
-from support.cli.console import command, note
+from support.chats.messages import is_learned
+from support.cli.console import command, note, show
+from support.cli.settings import ChatSettings, FineTuningSettings
+from support.files.skip_report import check_lost
 from support.machine import Machine, memory
-from support.runs import checkpoint
+from support.runs import checkpoint, held_out
+from support.runs.checkpoint import Start
+from support.runs.held_out import digest
 from support.runs.run import Run
 from tokenizer import Chat, Tokenizer
 
-Resumed = dict[str, Any] | None  # the content of the checkpoint that a run goes on from
+_T = TypeVar("_T")
+_S = TypeVar("_S", bound=FineTuningSettings)
+_C = TypeVar("_C", bound=ChatSettings)
+_FOR_STEPS = 0.85  # the share of --minutes that goes to the steps. The rest is for validating, saving and the replies
+_WRITING = 0.25  # with replay, writing the model's own chats takes about this share of the time of the steps
+_HELD_OUT, _IN_ALL = 3, 5  # the replies that are shown at the end
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+class Inputs(NamedTuple):
+    start: Start
+    chats: list[Chat]  # to train on
+    val_chats: list[Chat]
+    sources: list[str]  # digests, by which a resumed run knows that its data is the same
 
 
-def load_base(args: Any, last: Path | None) -> tuple[GPT, Tokenizer, Resumed]:
-    model, tok, content = load_whole(args, last)
-    return model, tok, content if last else None
-
-
-def load_whole(args: Any, last: Path | None) -> tuple[GPT, Tokenizer, dict[str, Any]]:
+def read_start(args: FineTuningSettings, last: Path | None, from_base: bool = False) -> Start:
+    """The model of --base, or of the checkpoint `last`. With `from_base`, the weights are always those of --base."""
     if not (last or args.base):
         raise UserError("name the model to fine-tune, as in --base runs/base/ckpt_final.pt")
-    return checkpoint.load(last or args.base, args.data)
+    model, tok, saved = checkpoint.load(last or args.base or "", args.data)
+    if last and from_base:
+        if not Path(args.base or "").is_file():
+            raise UserError(f"{args.base} is gone, and this run needs it: put it back, or name its new place")
+        del model  # before the next takes its memory
+        model = checkpoint.load(args.base or "", args.data)[0]
+    saved["for_resuming"] = saved.get("for_resuming", {}) if last else {}
+    return Start(model, tok, saved, resumed=bool(last))
 
 
-def read_chats(args: Any, machine: Machine, resumed: Resumed) -> tuple[list[Chat], list[str]]:
-    """The conversations of --chats, and each source's digest, by which a resumed run knows that they are the same."""
+def read_splits(
+    read: Callable[..., list[_T]], names: Sequence[str], args: FineTuningSettings, start: Start, machine: Machine
+) -> tuple[list[list[_T]], list[_T]]:
+    """What each name holds to train on, and what its folder has published for validation."""
+    options = {"encoding": args.encoding, "data": args.data, "columns": args.columns, "allow_skips": args.allow_skips}
+    if start.saved["for_resuming"].get("every_split"):
+        return machine.once(lambda: [read(name, **options, split="all") for name in names]), []
+    found = machine.once(lambda: [read(name, **options, split="train") for name in names])
+    return found, machine.once(lambda: [one for name in names for one in read(name, **options, split="validation")])
+
+
+def read_inputs(args: _C, last: Path | None, machine: Machine, from_base: bool = False) -> tuple[Inputs, _C]:
+    """The model and the chats of sft.py and extras/lora.py, and the settings that follow from them."""
+    if args.val_chats and args.val_frac and not last:
+        raise UserError("--val-chats and --val-frac both choose the chats to validate on: leave one out")
+    start = read_start(args, last, from_base)
+    if not (start.saved.get("chat") and start.model.config.kind == "gpt"):  # only a GPT that can chat can write chats
+        if args.replay:
+            raise UserError(f"--replay needs a GPT that can chat already, and {args.base} is not one: leave it out")
+        args = args.fill(replay=0.0)
     default = files.absolute(str(Path(args.data) / "chats.jsonl"))
-    names = args.chats or [default]
-    if names == [default]:
+    if (names := args.chats or [default]) == [default]:
         machine.once(lambda: None if Path(default).exists() else demo.write_chats(Path(default)))
-    found = machine.once(
-        lambda: [chats.read(name, args.encoding, args.data, args.columns, args.system) for name in names]
-    )
-    sources = [digest(some) for some in found]
-    if resumed and sources != resumed["sources"]:
-        changed = [name for name, source in zip(names, sources, strict=True) if source not in resumed["sources"]]
-        older_reader = "stage" not in resumed and len(sources) == len(resumed["sources"])
-        if not (older_reader and changed and _older_than(changed, Path(args.out, f"ckpt_{resumed['step']:06}.pt"))):
-            name = changed[0] if changed else "--chats"
-            raise UserError(f"{name} has changed since this run began: put it back, or start anew")
-        note(f"the flatgpt that began this run read some rows of {changed[0]} wrongly: from now on they are right")
-    return [chat for some in found for chat in some], sources
+
+    read = functools.partial(chats.read, system=args.system)
+    found, val = read_splits(read, names, args, start, machine)
+    if args.val_chats:
+        given, published = read_splits(read, args.val_chats, args, start, machine)
+        val = published or [chat for some in given for chat in some]
+    every = [chat for some in found for chat in some]
+    sources = [digest(every), files.digest(Path(args.base or ""))] if from_base else [digest(some) for some in found]
+    check_sources(sources, [names[0], args.base or ""] if from_base else names, args, start)
+    args = args.fill(val_frac=0.0 if val or len(every) < 500 else 0.03)  # a short file is taught whole
+    train, val = held_out.split(every, val, args.val_frac, start.saved["for_resuming"], "chats")
+
+    remember_system(args.system, every, start)
+    return Inputs(start, train, val, sources), args
 
 
-def _older_than(names: list[str], last: Path) -> bool:
-    """Whether these files have not been written since that checkpoint was."""
-    found = [path for name in names if Path(name).exists() for path in (Path(name), *Path(name).rglob("*"))]
-    return all(path.stat().st_mtime < last.stat().st_mtime for path in found)
+def remember_system(given: str | None, found: list[Chat], start: Start) -> None:
+    """The system text of --system, or the one that every chat has, becomes the model's default."""
+    texts = {chat[0]["content"] if chat[0]["role"] == "system" else None for chat in found}
+    if not start.resumed and (system := given or (len(texts) == 1 and texts.pop())):
+        start.tok.spec["chat"] = start.tok.spec["chat"] | {"system": system}
 
 
-def start(
-    base: GPT, tok: Tokenizer, args: Any, machine: Machine, sources: list[str], resumed: Resumed
-) -> tuple[GPT, Run]:
-    """The model with the context and the dropout that this run needs, and the run."""
-    memory.check_training(base.config, args, machine)
-    model = checkpoint.resized(base, context=max(args.context, base.config.context), dropout=args.dropout)
-    return model, Run(args, machine, tok, {"chat": True, "sources": sources}, resumed)
+def check_sources(sources: list[str], names: Sequence[str], args: FineTuningSettings, start: Start) -> None:
+    """A resumed run must find what it began with. `names` has the file behind each digest."""
+    if not start.resumed or sources == start.saved["sources"]:
+        return
+    changed = [name for name, source in zip(names, sources, strict=True) if source not in start.saved["sources"]]
+    # An earlier release may have misread a file that has not been touched since.
+    found = [path for name in changed if Path(name).exists() for path in (Path(name), *Path(name).rglob("*"))]
+    saved_at = Path(args.out, f"ckpt_{start.saved['step']:06}.pt").stat().st_mtime
+    untouched = found and args.base not in changed and all(path.stat().st_mtime < saved_at for path in found)
+    name = files.shareable((changed or names)[0], keep_path=True)
+    if not (untouched and start.saved["format"] < 3 and len(sources) == len(start.saved["sources"])):
+        raise UserError(f"{name} has changed since this run began: put it back, or start anew")
+    note(f"the flatgpt that began this run read some rows of {name} wrongly: from now on they are right")
 
 
-def say_what_next(run: Run) -> None:
-    system = ["--system", run.args.system] if getattr(run.args, "system", None) else []
-    note(f"saved {run.final}. Next:\n  {command('sample', '--ckpt', run.final, *system)}")
+def is_single_exchange(chat: Chat) -> bool:
+    return [turn["role"] for turn in chat] in (["user", "assistant"], ["system", "user", "assistant"])
 
 
-def describe(found: list[Chat], train: list[np.ndarray], held: int, rows: int, context: int, tok: Tokenizer) -> None:
+def check_lengths(whole: list[np.ndarray], short: list[np.ndarray], what: str, args: FineTuningSettings) -> None:
+    """Count the replies that `sft.shorten` has cut off or left out."""
+    replies, kept = (sum(int((np.diff(one[1], append=0) < 0).sum()) for one in some) for some in (whole, short))
+    if kept < replies:
+        lost = f"{replies - kept:,} of the {replies:,} replies in the {what} lie beyond the context of {args.context}"
+        remedy = f"Pass a larger --context, up to {max(example.shape[1] for example in whole)}"
+        if not kept:
+            raise UserError(f"{lost}. {remedy}.")
+        check_lost(replies - kept, replies, lost, remedy, args.allow_skips)
+        note(f"{lost}, and are left out")
+
+
+def resized(start: Start, context: int, args: FineTuningSettings) -> GPT:
+    """The model with at least this context, and with the run's dropout."""
+    return checkpoint.resized(start.model, context=max(context, start.model.config.context), dropout=args.dropout)
+
+
+def planned_steps(steps_left: float, usual: ChatSettings) -> int:
+    """The steps of --minutes, where `usual` are the settings that the run would have without it."""
+    steps = max(1, int(_FOR_STEPS * steps_left / (1 + _WRITING * bool(usual.replay))))
+    if steps < usual.steps:
+        note(f"there is time for {steps:,} of the usual {usual.steps:,} steps, so it will learn the chats less well")
+    elif steps > 2 * usual.steps:
+        note("this will end early: more than twice the usual steps would only overfit the chats")
+    return min(steps, 2 * usual.steps)
+
+
+def new_run(
+    args: _S, machine: Machine, start: Start, sources: list[str], keep_best: bool = False, frozen: bool = False
+) -> Run[_S]:
+    if not frozen:  # frozen weights have no gradients and no optimizer state, so the estimate would be too high
+        memory.check_training(start.model.config, args, machine)
+    run = Run(args, machine, start.tok, {"chat": True, "sources": sources}, start)
+    run.for_resuming = start.saved["for_resuming"]
+    if keep_best:
+        run.keep_best()
+    return run
+
+
+def say_what_next(run: Run[_S]) -> None:
+    note(f"saved {run.final}. Next:\n  {command('sample', '--ckpt', run.final)}")
+
+
+def describe(train: list[np.ndarray], held: int, rows: int, tok: Tokenizer, joined: bool) -> None:
     """Say what will be trained on, and show one chat as it will be learned."""
-    if all(sum(turn["role"] == "assistant" for turn in chat) == 1 for chat in found):
-        note("no chat has a second exchange, so when you talk to this model, type /reset between questions")
     if not held:
         note("too few chats to validate on: training on all of them. --val-chats takes a file of others")
-    full = sum(example.shape[1] for example in train) / (rows * (context + 1))
-    note(f"{len(train):,} chats in {rows:,} rows, {full:.1%} full; {held:,} held out")
+    how = "joined into conversations and packed" if joined else "packed"
+    note(f"{len(train):,} chats, {how} in {rows:,} rows; {held:,} held out")
     text = _bracketed(train[0][0].tolist(), train[0][1].tolist(), tok)
     short = text if len(text) <= 600 else f"{text[:300]} ... {text[-300:]}"
     note(f"one of them, with what is learned in [brackets]:\n  {short}")
@@ -106,3 +188,26 @@ def bracketed_row(batch: dict[str, Tensor], tok: Tokenizer) -> str:
 def _bracketed(ids: Sequence[int], learned: Sequence[int], tok: Tokenizer) -> str:
     runs = itertools.groupby(zip(ids, learned, strict=True), key=lambda pair: pair[1])
     return "".join(("[{}]" if learn else "{}").format(tok.decode(token for token, _ in run)) for learn, run in runs)
+
+
+def chats_to_show(inputs: Inputs, context: int) -> list[tuple[str, Chat]]:
+    """A few held-out chats and a few taught ones, evenly spaced, each up to its first reply to learn."""
+    chosen: list[tuple[str, Chat]] = []
+    for label, found, count in [("held out:", inputs.val_chats, _HELD_OUT), ("taught:", inputs.chats, _IN_ALL)]:
+        for chat in found[:: max(1, math.ceil(len(found) / (count - len(chosen))))]:
+            chat = chat[: 1 + next(i for i, turn in enumerate(chat) if is_learned(turn))]
+            chosen += [(label, chat)] * (len(chat) > 1 and len(inputs.start.tok.render(chat)[0]) <= context + 2)
+    return chosen
+
+
+def print_replies(chosen: list[tuple[str, Chat]], replies: list[list[int]], tok: Tokenizer) -> None:
+    for (label, chat), ids in zip(chosen, replies, strict=True):
+        said, wanted, ended = tok.text(ids), chat[-1]["content"], ids[-1] in tok.markers.values()
+        show(f"\n{label:9} {one_line(chat[-2]['content'])}\nreply:    {one_line(said)}{'' if ended else ' ...'}")
+        if said != (wanted if ended else wanted[: len(said)]):
+            show(f"wanted:   {one_line(wanted)}")
+
+
+def one_line(text: str) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}"

@@ -2,33 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import json
-import math
 import os
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from support import UserError
 from support.cli.console import need
-from support.cli.settings import RunSettings, as_flags, flag
+from support.cli.settings import PATHS, RunSettings, as_flags, flag, shareable
 from support.machine import has_device
 from support.runs import run_folder
 
 _S = TypeVar("_S", bound=RunSettings)
 # These change where and how a run computes, but not its updates. The last three may move: their content counts.
 _FREE = {*RunSettings().to_dict(), "eval_every", "val_chats", "mesh", "show", "chats", "pairs", "reward"}
-_PATHS = ("text", "val_text", "tokenizer", "init", "base", "chats", "val_chats", "pairs", "reward")
 
 
-def parse(
-    settings: type[_S], doc: str | None, argv: Sequence[str] | None, hidden: Collection[str] = ()
-) -> tuple[_S, Path | None]:
+def parse(settings: type[_S], doc: str | None, argv: Sequence[str] | None) -> tuple[_S, Path | None]:
     """The settings, and the checkpoint to go on from, if any."""
-    args, last = settings.parse(doc, argv, hidden), None
-    if refused := sorted(args.given & set(hidden)):
+    args, last = settings.parse(doc, argv, settings.hidden), None
+    if refused := sorted(args.given & set(settings.hidden)):
         raise UserError(f"{flag(refused[0])} does not apply to this script: leave it out")
     if args.resume:
         last, content = run_folder.latest(Path(args.out))
@@ -40,7 +35,7 @@ def parse(
     return args, last
 
 
-def _check_new_run(args: Any) -> None:
+def _check_new_run(args: RunSettings) -> None:
     lengths = [flag(name) for name in ("minutes", "tokens", "steps", "epochs") if name in args.given]
     if len(lengths) > 1:
         raise UserError(f"{lengths[0]} and {lengths[1]} both set the length of the run: leave one out")
@@ -54,31 +49,26 @@ def _check_new_run(args: Any) -> None:
 
 def _as_it_began(args: _S, last: Path, content: dict[str, Any]) -> _S:
     saved = content.get("args")
-    if not saved or content.get("stage", "sft" if "base" in saved else "train") != args.stage:
+    if not saved or content.get("stage") != args.stage:
         raise UserError(f"{last} is not from a run of {args.stage}: check --out")
-    saved = implied(saved) | _moved(saved, content, last.parent) | {"out": args.out, "resume": True}
+    saved = _moved(saved, content, last.parent) | {"out": args.out, "resume": True}
     if saved["device"] and not has_device(saved["device"]):
         saved["device"] = None
-    now = args.to_dict()
+    now, saved = shareable(args.to_dict(), keep_paths=True), shareable(saved, keep_paths=True)
     if unknown := sorted(saved.keys() - now.keys() - _FREE):
         raise UserError(
             f"{last} has the setting {flag(unknown[0])}, and this code does not: use the code that began it"
         )
     for name in sorted(args.given - _FREE):
-        if now[name] != (value := saved.get(name, type(args)().to_dict()[name])):
+        value = saved.get(name, type(args)().to_dict()[name])
+        has_moved = name in ("base", "init") and value and not Path(value).exists()  # its content counts, if needed
+        # A URL's token may have been renewed, which changes the hash that stands for it after a #.
+        same_url = name in PATHS and len({re.sub("#[0-9a-f]{12}", "", repr(one)) for one in (now[name], value)}) == 1
+        if now[name] != value and not (has_moved or same_url):
             began = f"without {flag(name)}" if value is None else f"with {as_flags({name: value})[0]}"
             raise UserError(f"this run began {began}, and --resume cannot change that: leave it out, or start anew")
     kept = {name: saved[name] for name in saved.keys() & now.keys() - args.given}
     return dataclasses.replace(args, given=args.given.union(kept), **kept)  # as if typed: no rule may change them
-
-
-def implied(saved: dict[str, Any]) -> dict[str, Any]:
-    """What a run did before these were settings. Its checkpoints do not say, and today's defaults must not decide."""
-    eval_every = max(50, min(1000, math.ceil(saved["steps"] / 8)))
-    schedule = {"warmup": min(20, saved["steps"] // 10), "cooldown": 0.7, "eval_every": eval_every}
-    pretraining = {"from_counts": False, "softmax_draw": "uniform"} if "full_softmax" in saved else {}
-    fine_tuning = {"replay": 0.0} if "show" in saved else {}  # sft.py and extras/lora.py
-    return schedule | pretraining | fine_tuning | {"grad_clip": 1.0, "plain": False}
 
 
 def _moved(saved: dict[str, Any], content: dict[str, Any], out: Path) -> dict[str, Any]:
@@ -86,7 +76,7 @@ def _moved(saved: dict[str, Any], content: dict[str, Any], out: Path) -> dict[st
 
     A copy uses its own data folder, even if it has to be rebuilt: the original's may be in use.
     """
-    old, here = content.get("home") or _home_by_log(saved, out), os.path.abspath(out)
+    old, here = content.get("home", ""), os.path.abspath(out)
     relative = os.path.relpath(os.path.join(old, saved["out"]), old) if old else ""
     new = here.removesuffix(relative) if old and here.endswith(os.sep + relative) else os.getcwd()
     stayed = not old or os.path.abspath(os.path.join(old, saved["out"])) == here
@@ -102,15 +92,4 @@ def _moved(saved: dict[str, Any], content: dict[str, Any], out: Path) -> dict[st
     data = follow(saved["data"], must_exist=False)
     if data == saved["data"] and not Path(data).is_dir() and not (old and stayed):  # it is on another machine
         data = RunSettings.data
-    return saved | {name: follow(saved[name]) for name in _PATHS if name in saved} | {"data": data}
-
-
-def _home_by_log(saved: dict[str, Any], out: Path) -> str:
-    """Older checkpoints lack the working directory. They have --data in full, and their log has it as it was typed."""
-    data = typed = saved["data"]
-    with contextlib.suppress(OSError, ValueError, KeyError), (out / run_folder.LOG).open("rb") as log:
-        typed = os.path.normpath(json.loads(log.readline())["args"]["data"])
-    if not os.path.isabs(typed):
-        return data.removesuffix(typed) if data.endswith(os.sep + typed) else ""
-    beside = os.path.dirname(data)  # resuming writes it in full there too, so see whether the run lay beside it
-    return beside if not os.path.isabs(saved["out"]) and os.path.isdir(os.path.join(beside, saved["out"])) else ""
+    return saved | {name: follow(saved[name]) for name in PATHS if name in saved} | {"data": data}

@@ -7,52 +7,59 @@ import ctypes
 import math
 import os
 import re
+import statistics
 import sys
 import textwrap
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from model import GPT
-from support import UserError
+from model import GPT, LONG_ROW, Attention, can_fuse
+from support import UserError, corpus
 from support.cli.console import command, note, progress, show, speak_up, speaks
-from support.cli.settings import RunSettings, TextSettings, as_flags
+from support.cli.settings import PATHS, RunSettings, TextSettings, as_flags, shareable
 from support.files.locking import lock
 from support.machine import Machine
 from support.runs import checkpoint, run_folder, signals
-from support.runs.best import Best, Score
+from support.runs.checkpoint import Start
 from support.runs.log_file import Line, Log
-from support.shortcuts import sampled_softmax
+from support.runs.outcome import Best, Score, ruin
 from tokenizer import Tokenizer
 
 _LOG_EVERY = 10  # steps. Reading a number makes the host wait for the device, so several steps' are read at once
 _SAVE_SECONDS = 180.0
 _REPORT_SECONDS = 30.0  # between lines of progress, where there is no terminal for a progress bar
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
-_INPUTS = {*TextSettings().to_dict(), "init", "base", "chats", "val_chats", "pairs", "reward", "columns", "system"}
+_INPUTS = {*TextSettings().to_dict(), *PATHS, "columns", "system"}
 _NOT_SHOWN = {*RunSettings().to_dict(), *_INPUTS, "mesh", "tokens", "epochs", "minutes"}  # these three set --steps
+_S = TypeVar("_S", bound=RunSettings)
 
 
-class Run:
-    """`about` goes into each checkpoint, and `resumed` is the content of the one to go on from."""
+class Run(Generic[_S]):
+    """`metadata` goes into each checkpoint. The run goes on from `start`, if that is a checkpoint of its own."""
 
     def __init__(
-        self, args: Any, machine: Machine, tok: Tokenizer, about: dict[str, Any], resumed: dict[str, Any] | None = None
+        self, args: _S, machine: Machine, tok: Tokenizer, metadata: dict[str, Any], start: Start | None = None
     ) -> None:
-        self.args, self.machine, self.tok, self._about, self._resumed = args, machine, tok, about, resumed
+        resumed = start.saved if start and start.resumed else None
+        self.args, self.machine, self.tok, self._metadata, self._resumed = args, machine, tok, metadata, resumed
         self.out = Path(args.out)
         self.final = self.out / run_folder.FINAL
         self.first_step: int = resumed["step"] if resumed else 0
+        self.steps_done = self.first_step
+        self.to_say: list[str] = []  # what stands in for a formula in this run
+        self.flops_saved = 0  # by that, for each token
         self._began = time.monotonic() - (resumed["time"] if resumed else 0)
         self._pending: list[tuple[int, dict[str, Tensor | float]]] = []
-        self._losses: deque[float] = deque(maxlen=10)  # the latest
-        self._first_loss: float | None = resumed.get("first_loss") if resumed else None
+        self._latest: deque[dict[str, float]] = deque(maxlen=10)  # the numbers of the latest steps
+        self.first: dict[str, float] = resumed["first"] if resumed else {}  # each number as it was first logged
+        self.last_validation: dict[str, float] = {}
         self._result = ""
         self.for_resuming: dict[str, Any] = resumed.get("for_resuming", {}) if resumed else {}  # not in the final one
         self._best: Best | None = None
@@ -65,12 +72,15 @@ class Run:
 
     @contextlib.contextmanager
     def open(self, model: GPT, optimizer: torch.optim.Optimizer) -> Iterator[None]:
-        self._model, self._optimizer = model, optimizer
+        self._model, self._optimizer, args = model, optimizer, self.args
+        if args.warmup > args.steps and not self._resumed:
+            raise UserError(f"--warmup {args.warmup} is longer than the run's {args.steps} steps: shorten it")
         self._say_settings()
         with contextlib.ExitStack() as stack:
             self._requests = stack.enter_context(signals.requests())
             self.machine.once(lambda: self._take_folder(stack))
-            self._restore(self._resumed) if self._resumed else self._save(0)  # there is always something to resume
+            self.machine.restore(model, optimizer, self._resumed.pop("optimizer") if self._resumed else {})
+            self._resume(self._resumed) if self._resumed else self._save(0)  # there is always something to resume
             self._bar = stack.enter_context(progress(total=self.args.steps, initial=self.first_step, unit="step"))
             self._started_at = self._saved_at = self._reported_at = time.monotonic()
             try:
@@ -83,9 +93,6 @@ class Run:
                 raise UserError(f"{lost}. The checkpoints in {self.out} are whole:\n  {self._resuming()}") from None
         if self._result:
             show(self._result)  # only now, after saving: a closed pipe must not cost the run
-        if speaks() and self._kept:
-            size = tqdm.format_sizeof(sum(path.stat().st_size for path in self._kept), "B")
-            note(f"the numbered checkpoints in {self.out} ({size}) were for --resume, and may be deleted")
         if self._best:
             self._settle_best(self._best)
 
@@ -103,13 +110,19 @@ class Run:
         args = self.args
         size = f"{self._model.num_params():,} parameters on {self.machine}"
         note(f"{size}: {args.steps:,} steps of {args.batch} x {args.context} tokens, with")
-        left_out = {*_NOT_SHOWN, *getattr(args, "hidden", ())}  # a stage may have no use for a setting
+        left_out = {*_NOT_SHOWN, *args.hidden, *([] if getattr(args, "fast", False) else ["softmax_draw"])}
         chosen = {name: value for name, value in args.to_dict().items() if name not in left_out}
         usual = type(args)().to_dict()  # a switch that is off, as usual, needs no mention
         shown = {k: value for k, value in chosen.items() if value is not None and not (value is usual[k] is False)}
         unbroken = " ".join(text.replace(" ", "\0") for text in as_flags(shown))
         lines = textwrap.wrap(unbroken, 100, break_on_hyphens=False, break_long_words=False)
         note("\n".join("  " + line.replace("\0", " ") for line in lines))
+        may_fuse = any(isinstance(module, Attention) and module.may_fuse for module in self._model.modules())
+        if may_fuse and args.context >= LONG_ROW:
+            fused = "long rows take PyTorch's fused attention, which computes what model.attend does"
+            note(fused if can_fuse(args.context) else "model.attend or its mask has been changed, and runs as written")
+        for line in self.to_say:
+            note(line)
 
     def _take_folder(self, stack: contextlib.ExitStack) -> None:
         try:  # two live runs in one folder would prune each other's checkpoints
@@ -121,19 +134,20 @@ class Run:
         earlier = [path for path in run_folder.numbered(self.out) if run_folder.step_of(path) <= self.first_step]
         self._kept = [path for path in earlier if run_folder.is_checkpoint(path)]
         model, args = self._model, self.args
-        header = {"config": model.config.to_dict(), "args": args.to_dict(), "params": model.num_params()}
+        header = {"config": model.config.to_dict(), "args": shareable(args.to_dict()), "params": model.num_params()}
         self._log = Log(self.out, header | {"steps": args.steps}, self.first_step, args.tensorboard)
         stack.callback(self._log.close)
 
-    def _restore(self, content: dict[str, Any]) -> None:
-        self.machine.restore(self._model, self._optimizer, content.pop("optimizer"))
+    def _resume(self, content: dict[str, Any]) -> None:
         if content["scaler"]:
             self.machine.scaler.load_state_dict(content["scaler"])
         _return_freed_memory()
         note(f"resuming at step {self.first_step:,}")
 
     def log(self, step: int, **numbers: Tensor | float) -> None:
-        """Record any numbers about a step. Under torchrun, the log gets each tensor's mean over the processes."""
+        """Record any numbers about a step, which has now been made."""
+        self.machine.end_step(self._optimizer)
+        self.steps_done = step + 1
         self._pending.append((step, {k: v.detach() if isinstance(v, Tensor) else v for k, v in numbers.items()}))
         self._bar.update()
         if (step + 1) % _LOG_EVERY == 0:
@@ -141,15 +155,14 @@ class Run:
 
     def _flush(self) -> None:
         pending, self._pending = self._pending, []
-        tensors = [value for _, numbers in pending for value in numbers.values() if isinstance(value, Tensor)]
-        means = (total / self.machine.world for total in self.machine.total([value.item() for value in tensors]))
         lines: list[Line] = []
         for step, numbers in pending:
-            read = {name: next(means) if isinstance(value, Tensor) else float(value) for name, value in numbers.items()}
-            if math.isfinite(read["loss"] + read.get("grad_norm", 0)):
-                self._losses.append(read["loss"])
-                self._first_loss = read["loss"] if self._first_loss is None else self._first_loss
-            elif self.machine.scaler.is_enabled() and self.machine.scaler.get_scale() > 1e-6:
+            read = {name: float(value) for name, value in numbers.items()}
+            scale = self.machine.scaler.get_scale() if self.machine.scaler.is_enabled() else None
+            if math.isfinite(read["loss"] + read.get("grad_norm", 0)) and (scale is None or scale > 1e-6):
+                self._latest.append(read)
+                self.first = read | self.first
+            elif scale is not None and scale > 1e-6:
                 read["loss"] = math.nan  # float16 overflowed, and the scaler skipped the step
             else:
                 self._append(lines)
@@ -165,55 +178,58 @@ class Run:
 
     def _status(self, done: int) -> str:
         """The latest loss, the speed, and where the device's peak is known, the model FLOPs utilisation."""
-        args, config, tokens = self.args, self._model.config, self.args.batch * self.args.context
-        speed, flops = tokens / self._step_seconds(done), self._model.flops_per_token()
-        if self._model.loss_kernel:
-            flops -= 6 * config.width * (config.vocab - sampled_softmax.kept_ids(args, config.vocab))
+        speed = self.args.batch * self.args.context / self._step_seconds(done)
+        flops = self._model.flops_per_token() - self.flops_saved
         mfu = f", {speed * flops / peak:.0%} MFU" if (peak := self.machine.peak_flops()) else ""
-        return f"loss {self._losses[-1] if self._losses else math.nan:.3f}, {speed:,.0f} tokens/s{mfu}"
+        return f"loss {self._latest[-1]['loss'] if self._latest else math.nan:.3f}, {speed:,.0f} tokens/s{mfu}"
 
     def _step_seconds(self, done: int) -> float:
         return max(1e-9, time.monotonic() - self._started_at) / (done - self.first_step)
 
     def _report(self, done: int, what: str) -> None:
         left = tqdm.format_interval((self.args.steps - done) * self._step_seconds(done))
-        warning = ". It seems to have diverged: try a lower --lr" if self._worse_than_guessing() else ""
+        warning = ". It seems to have diverged: try a lower --lr" if self._ruin({}) else ""
         note(f"step {done:,} of {self.args.steps:,}: {what} ({left} left){warning}")
         self._reported_at = time.monotonic()
 
-    def log_validation(self, done: int, val: float, bpb: float, **more: float) -> None:
+    def log_validation(self, done: int, scores: tuple[float, float] | None, more: dict[str, float]) -> None:
+        """`scores` are the loss and the bits per byte, if anything is held out."""
         self._flush()
-        if not math.isfinite(val):
+        numbers = ({"val": scores[0], "bpb": scores[1]} if scores else {}) | more
+        if not numbers:
+            return
+        if not all(map(math.isfinite, numbers.values())):
             raise self._diverged(f"the validation loss is not finite at step {done}")
+        self.first, self.last_validation = numbers | self.first, numbers
         seconds, tokens = round(time.monotonic() - self._began, 3), done * self.args.batch * self.args.context
-        self._append([{"step": done, "val": val, "bpb": bpb, **more, "time": seconds, "tokens": tokens}])
-        scores = f"val loss {val:.4f}, perplexity {math.exp(min(val, 99)):,.2f}, {bpb:.4f} bits per byte"
-        scores += "".join(f", {name} {value:.3f}" for name, value in more.items())
+        self._append([{"step": done, **numbers, "time": seconds, "tokens": tokens}])
+        parts = [f"{name} {value:.3f}" for name, value in more.items()]
+        if scores:
+            val, bpb = scores
+            parts.insert(0, f"val loss {val:.4f}, perplexity {math.exp(min(val, 99)):,.2f}, {bpb:.4f} bits per byte")
         if done == self.args.steps:
-            if val > 10 * self._guessing():
-                raise self._diverged(f"the run diverged: its validation loss ended at {val:,.1f}")
-            self._result = f"step {done:,}: {scores}"
+            self._result = f"step {done:,}: {', '.join(parts)}"
         elif done > self.first_step:
-            self._report(done, f"{scores} on a sample")
+            self._report(done, f"{', '.join(parts)} on a sample")
         else:
-            note(f"step {done:,}: {scores}")
-        if self._best:
-            if self._best.beaten_by(Score(done, val, bpb), is_last=done == self.args.steps) and done:
+            note(f"step {done:,}: {', '.join(parts)}")
+        if self._best and scores:
+            if self._best.beaten_by(Score(done, *scores), is_last=done == self.args.steps) and done:
                 weights = {name: tensor.cpu() for name, tensor in self._model.state_dict().items()}
                 self.machine.once(lambda: self._write(self.out / run_folder.BEST, weights, done, {}))
             self.for_resuming["best"] = self._best.state()
 
-    def _guessing(self) -> float:
-        """The loss of a model that knows nothing, or the run's first loss if that was higher."""
-        return max(math.log(self._model.config.vocab), self._first_loss or 0)
-
-    def _worse_than_guessing(self) -> bool:
-        return bool(self._losses) and sum(self._losses) / len(self._losses) > 1.25 * self._guessing()
+    def _ruin(self, validation: dict[str, float]) -> str | None:
+        steps: list[dict[str, float]] = list(self._latest) or [{}]
+        means = {name: statistics.fmean(step[name] for step in steps if name in step) for name in steps[-1]}
+        return ruin(self.first, means | validation, guessing=math.log(self._model.config.vocab))
 
     def _diverged(self, how: str) -> UserError:
-        advice = f"Start again with a lower --lr and --lr-embed than {self.args.lr:g} and {self.args.lr_embed:g}"
+        advice = f"Start again with a lower --lr than {self.args.lr:g}"
+        if self.args.lr_embed and "lr_embed" not in self.args.hidden:
+            advice += f", and a lower --lr-embed than {self.args.lr_embed:g}"
         precision = "" if self.machine.dtype == torch.float32 else ", or with --dtype float32"
-        return UserError(f"{how}. The checkpoints in {self.out} are untouched.\n{advice}{precision}.")
+        return UserError(f"{how}. No {self.final} is written.\n{advice}{precision}.")
 
     def save_if_due(self, done: int) -> None:
         """Save at the end, at --save-every, every few minutes, and before leaving on a signal."""
@@ -226,9 +242,8 @@ class Run:
             self._flush()
         if report:
             self._report(done, self._status(done))
-        if done == args.steps and self._worse_than_guessing():
-            ended = f"its loss ended at {self._losses[-1]:,.1f}, where guessing gives {self._guessing():.1f}"
-            raise self._diverged(f"the run diverged: {ended}")
+        if done == args.steps and (how := self._ruin(self.last_validation)):
+            raise self._diverged(f"the run diverged: {how}")
         if save:
             path = self._save(done)
             if any(stops) and done < args.steps:
@@ -247,14 +262,16 @@ class Run:
         if done < self.args.steps:
             path = self.out / f"ckpt_{done:06}.pt"
             more |= {"optimizer": states, "scaler": self.machine.scaler.state_dict(), "home": os.getcwd()}
-            more |= {"time": time.monotonic() - self._began, "first_loss": self._first_loss}
+            more |= {"time": time.monotonic() - self._began, "first": self.first}
             more |= {"for_resuming": self.for_resuming} if self.for_resuming else {}
 
         def write() -> None:
             self._log.sync()
             self._write(path, weights, done, more)
             older = self._kept + ([] if path == self.final else [path])  # they may go, now that the new one is safe
-            self._kept = [old for old in older[-self.args.keep :] if run_folder.step_of(old) or not done]
+            self._kept = [old for old in older[-(self.args.keep or 3) :] if run_folder.step_of(old) or not done]
+            if path == self.final and not (self.args.keep or self.args.save_every):  # they were only for --resume
+                self._kept = []
             killed = [*self.out.glob(".ckpt_*.flatgpt-partial"), *self.out.glob(".log.*.flatgpt-partial")]
             for old in {*older, *killed} - set(self._kept):
                 with contextlib.suppress(PermissionError):  # Windows cannot delete one that sample.py is reading
@@ -267,8 +284,13 @@ class Run:
         return path
 
     def _write(self, path: Path, weights: dict[str, Tensor], done: int, more: dict[str, Any]) -> None:
-        args = self.args.to_dict() | {"data": os.path.abspath(self.args.data)}
-        entries = self._about | {"args": args, "stage": self.args.stage} | more | self.to_save(weights)
+        """Only a checkpoint to resume from, which has `more`, says where the files lie. The others are for sharing."""
+        args = shareable(self.args.to_dict() | {"data": os.path.abspath(self.args.data)}, keep_paths=bool(more))
+        entries: dict[str, Any] = (
+            self._metadata | {"args": args, "stage": self.args.stage} | more | self.to_save(weights)
+        )
+        if "corpus" in entries and not more:
+            entries["corpus"] = corpus.shareable(entries["corpus"])
         checkpoint.save(path, self._model.config, entries.pop("model"), self.tok, done, **entries)
 
 

@@ -2,69 +2,88 @@
 
 The logits of the whole vocabulary are most of a small model's work, and most of them hardly matter. So keep every id
 that is a target in the batch, and a random few of the others. An id that had one chance in 10 to be drawn stands for
-10: adding log 10 to its logit, its `boost`, keeps the softmax's sum right on average. `y` becomes a place in the
-`shortlist` of kept ids. The training loss is then an estimate, and a little low. Validation uses every id.
+10: adding log 10 to its logit, its correction, keeps the softmax's sum right on average. The training loss is then an
+estimate, and a little low. Validation uses every id.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import TypeVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from model import GPT
+from support.cli.settings import PretrainingSettings
+from support.runs.run import Run
+
+_S = TypeVar("_S", bound=PretrainingSettings)
 _Batch = dict[str, Tensor]
-Sampler = Callable[..., _Batch] | Literal[False]  # called with a batch and `rng`
-SHARED = ("shortlist", "boost")  # what this adds to a batch. Each belongs to all of its rows
+_Take = Callable[[np.ndarray], _Batch]
 
 
-def kept_ids(args: Any, vocab: int) -> int:
-    """How many ids a step of this run keeps. Sampling pays only where it saves half."""
-    if getattr(args, "full_softmax", True) or args.label_smoothing or args.plain:  # smoothing makes every id a target
-        return vocab
-    tokens = args.batch * args.context
-    length = max(1024, tokens if args.softmax_draw == "uniform" else tokens * 5 // 8)
-    return length if 2 * length <= vocab else vocab
+def cross_entropy(model: GPT, states: Tensor, batch: _Batch) -> Tensor:
+    """The model's own loss, as if the sampled ids were the whole vocabulary."""
+    embedding = (model.unembed or model.embed).weight.index_select(0, batch["sampled_ids"][0])
+    logits = F.linear(states, embedding, batch["logit_correction"][0])
+    return model.loss(logits, batch["target_places"], batch["loss_mask"])
 
 
-def sampler(args: Any, tokens: np.ndarray, vocab: int) -> Sampler:
-    """The function that prepares this run's batches for sampled softmax, if it uses that."""
-    if (length := kept_ids(args, vocab)) == vocab:
-        return False
-    if args.softmax_draw == "uniform":
-        return functools.partial(with_shortlist, vocab=vocab)
-    frequency = 1 + np.bincount(tokens[:: -(-len(tokens) // 2**21)], minlength=vocab)
-    return functools.partial(_by_frequency, frequency=torch.from_numpy(frequency), length=length)
+def added_to(take: _Take, tokens: np.ndarray, model: GPT, run: Run[_S]) -> _Take:
+    """`take` with sampled ids in each batch. They are drawn on the host, by the seed and the step."""
+    args, vocab = run.args, model.config.vocab
+    count = max(1024, args.batch * args.context * (8 if args.softmax_draw == "uniform" else 5) // 8)
+    if why := _why_not(model, count, args.label_smoothing):
+        run.to_say.append(f"--fast keeps the full softmax, since {why}")
+        return take
+    run.to_say.append(
+        f"--fast: sampled softmax over {count:,} of the {vocab:,} ids, so the training loss is an estimate"
+    )
+    run.flops_saved = 6 * model.config.width * (vocab - count)
+    frequency = torch.from_numpy(1 + np.bincount(tokens[:: -(-len(tokens) // 2**21)], minlength=vocab))
+
+    def take_and_sample(numbers: np.ndarray) -> _Batch:
+        batch = take(numbers)
+        is_target = batch["y"].flatten().bincount(minlength=vocab) > 0
+        points = torch.from_numpy(np.random.default_rng([args.seed, run.steps_done, 1]).random(vocab))
+        if args.softmax_draw == "uniform":
+            ids, correction = draw_uniformly(is_target, points, count)
+        else:
+            ids, correction = draw_by_frequency(is_target, points, count, frequency)
+        places = torch.searchsorted(ids, batch["y"].contiguous())
+        return batch | {"sampled_ids": ids[None], "logit_correction": correction[None], "target_places": places}
+
+    return take_and_sample
 
 
-def _by_frequency(batch: _Batch, frequency: Tensor, length: int, rng: np.random.Generator) -> _Batch:
+@torch.no_grad()
+def _why_not(model: GPT, count: int, label_smoothing: float) -> str:
+    embedding = (model.unembed or model.embed).weight
+    states = 1000 * torch.randn(1, 1, embedding.size(1), generator=torch.Generator().manual_seed(0))  # shows up a cap
+    if not torch.allclose(model.logits(states), F.linear(states, embedding), rtol=1e-4, atol=1e-4):
+        return "GPT.logits has been changed, and must run as you wrote it"
+    if label_smoothing:
+        return "label smoothing makes every id a target"
+    return "sampling would save less than half of this vocabulary" if 2 * count > len(embedding) else ""
+
+
+def draw_by_frequency(is_target: Tensor, points: Tensor, count: int, frequency: Tensor) -> tuple[Tensor, Tensor]:
     """Frequent ids make up most of the softmax's sum, so drawing them more often estimates it from fewer."""
-    is_target = batch["y"].flatten().bincount(minlength=len(frequency)) > 0
-    while is_target.sum() > length * 7 // 8:  # seldom, and so the steps keep one shape, as a compiler needs
-        length += length // 2
-    if length >= len(frequency):
-        return batch
-    lots = torch.where(is_target, torch.inf, frequency / torch.from_numpy(1 - rng.random(len(frequency))))
-    best = lots.topk(length + 1)  # priority sampling: the best lot that is left out is the one that each had to beat
+    while is_target.sum() > count * 7 // 8:  # seldom, and so the steps keep one shape, as a compiler needs
+        count += count // 2
+    if count >= len(frequency):
+        return torch.arange(len(frequency)), torch.zeros(len(frequency))
+    keys = torch.where(is_target, torch.inf, frequency / (1 - points))
+    best = keys.topk(count + 1)  # priority sampling: the best key that is left out is the one that each had to beat
     ids = best.indices[:-1].sort().values
-    boost = torch.where(is_target[ids], 0.0, (best.values[-1] / frequency[ids]).clamp(min=1).log())
-    return _on(batch, ids, boost.float())
+    return ids, torch.where(is_target[ids], 0.0, (best.values[-1] / frequency[ids]).clamp(min=1).log()).float()
 
 
-def with_shortlist(batch: _Batch, vocab: int, rng: np.random.Generator) -> _Batch:
+def draw_uniformly(is_target: Tensor, points: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Draw all the ids that are not targets with the same probability."""
-    length = max(1024, batch["y"].numel())  # room for every target, and the same shape at each step
-    if 2 * length > vocab:
-        return batch
-    is_target = batch["y"].flatten().bincount(minlength=vocab) > 0
-    lots = is_target + torch.from_numpy(rng.random(vocab))  # a target draws above 1, so it is always kept
-    ids, targets = lots.topk(length).indices.sort().values, int(is_target.sum())
-    return _on(batch, ids, torch.where(is_target[ids], 0.0, math.log((vocab - targets) / max(1, length - targets))))
-
-
-def _on(batch: _Batch, ids: Tensor, boost: Tensor) -> _Batch:
-    return batch | {"y": torch.searchsorted(ids, batch["y"].contiguous()), "shortlist": ids, "boost": boost}
+    ids, targets = (is_target + points).topk(count).indices.sort().values, int(is_target.sum())  # targets are above 1
+    return ids, torch.where(is_target[ids], 0.0, math.log((len(points) - targets) / max(1, count - targets)))

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import ROOT, TAUGHT, chat, log, random_model, same_bits, weights, write_chats
+from support._writing import continue_all
 from test_machine import assert_same_run, finish, torchrun
 from test_run import curve, interrupted
 
@@ -16,7 +17,6 @@ import sample
 import sft
 from extras import lora
 from support import UserError
-from support._writing import continue_all
 from support.machine import Machine
 from support.runs import checkpoint, resume
 from support.runs import replay as _replay

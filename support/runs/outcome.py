@@ -1,9 +1,29 @@
-"""The checkpoint with the lowest validation loss, which is kept only if the run overfits and ends clearly worse."""
+"""How a run turned out: whether it has ruined the model, or has overfitted and was better earlier."""
 
 from __future__ import annotations
 
 import math
 from typing import NamedTuple
+
+
+def ruin(first: dict[str, float], last: dict[str, float], guessing: float) -> str | None:
+    """What has ended far worse than it began, if anything. `guessing` is the loss of a model that knows nothing.
+
+    A validation loss that rises alone is overfitting, which a model that is to learn a few chats by heart may do.
+    """
+
+    def far_worse(name: str) -> bool:
+        return name in first and name in last and last[name] > 1.25 * first[name] + 1
+
+    worse = ["general_loss"] if far_worse("general_loss") and last["general_loss"] > 2 * first["general_loss"] else []
+    if "reward" in last:  # the loss of reinforcement learning says nothing
+        fall = first["reward"] - last["reward"]
+        worse += ["reward"] if fall > max(0.25, abs(first["reward"]) / 2) else []
+        worse += [name for name in ("val", "general_loss") if fall >= 0 and far_worse(name)]
+    elif last.get("val", math.inf) > first.get("val", 0):
+        worse += [name for name in ("loss", "chosen_loss") if far_worse(name)]
+    worse += ["val"] if last.get("val", 0) > 10 * max(guessing, first.get("val", 0)) else []
+    return f"its {worse[0]} went from {first[worse[0]]:,.2f} to {last[worse[0]]:,.2f}" if worse else None
 
 
 class Score(NamedTuple):
@@ -20,7 +40,7 @@ class Score(NamedTuple):
 
 
 class Best:
-    """The lowest validation loss so far, and the latest one that compares with it."""
+    """The lowest validation loss so far, and the latest that compares with it."""
 
     def __init__(self, state: list[list[float]] | None) -> None:
         self.scores = [Score(int(step), val, bpb) for step, val, bpb in state or []]  # none yet, or those two

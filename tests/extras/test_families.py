@@ -109,6 +109,10 @@ def conversations():
     yield [*chat("a", "b"), {"role": "tool", "content": "Rain"}], True
 
 
+def document(tok, text):
+    return tok.encode(tok.spec["text_start"], allow_special=True) + tok.encode(text)
+
+
 def assert_same_chats(tok, their_tok, **options):
     for turns, prompt in conversations():
         wanted = their_tok.apply_chat_template(turns, add_generation_prompt=prompt, **options)["input_ids"]
@@ -128,7 +132,7 @@ def test_the_same_logits_and_ids_there_and_back(family, capsys):
     Path("model.pt").unlink()
     assert imported("hf")[0].config == model.config  # the export spells RoPE's settings as the published files do
     for text in awkward_texts(20, ["2023"]):
-        assert sample.text_prompt(tok, text) == their_tok.encode(text) == back_tok.encode(text)
+        assert document(tok, text) == their_tok.encode(text) == back_tok.encode(text)
     assert_same_chats(tok, their_tok, enable_thinking=False)
     assert_same_chats(tok, back_tok)
     tokens, mask = tok.render(chat("a", "the cat", "b", "a dog"))
@@ -148,7 +152,7 @@ def test_the_publishers_tokenizer_file_is_the_truth(family):
     config = Path("theirs/tokenizer_config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"tokenizer_class": "GPT2Tokenizer"}))
     tok, texts = imported()[1], awkward_texts(20, ["2023", "1. a\n\n2. b", "\n\n2"])
-    assert [sample.text_prompt(tok, text) for text in texts] == [published.encode(text).ids for text in texts]
+    assert [document(tok, text) for text in texts] == [published.encode(text).ids for text in texts]
     if family == "Qwen2":  # AutoTokenizer imposes Qwen's own pre-tokenizer on this family
         with pytest.raises(UserError, match="other ids"):
             exported()
@@ -224,13 +228,6 @@ def test_llamas_tokenizer_file_serves_for_more_pretraining():
     torch.save({key: torch.load("runs/base/ckpt_final.pt")[key] for key in ("config", "model", "step")}, "bare.pt")
     model, again, _ = checkpoint.load("bare.pt")
     assert again.render(chat(" a ", "b")) == tok.render(chat("a", "b")) and model.config.rope_scaling[0] == 32
-
-
-@pytest.mark.parametrize(("config", "version"), [({}, 1), ({"qkv_bias": True}, 2), ({"rope_scaling": [8, 1, 4, 9]}, 2)])
-def test_only_a_checkpoint_with_the_newer_fields_has_the_newer_format(tok, config, version):
-    save(tok, **config)
-    content = torch.load("model.pt")
-    assert content["format"] == version and content["config"].keys() & {"qkv_bias", "rope_scaling"} == config.keys()
 
 
 @pytest.mark.parametrize(

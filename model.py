@@ -88,7 +88,7 @@ class GPT(nn.Module):
         mask = attention_mask(positions[start:], positions, segments)
         h = F.dropout(self.embed(x.long()), self.config.dropout, self.training)  # the residual stream
         for i, block in enumerate(self.blocks):
-            if self.checkpoint_activations and cache is None:
+            if self.checkpoint_activations and cache is None:  # this only saves memory
                 block = functools.partial(checkpoint, block, use_reentrant=False)  # type: ignore[assignment]
             h = block(h, cos, sin, mask, cache[i] if cache else None)
         return self.norm(h)
@@ -101,8 +101,8 @@ class GPT(nn.Module):
         """Cross-entropy: the mean of -log(the probability that the logits give the target), where the mask is 1."""
         logits, y = logits.float().flatten(0, -2), y.long().flatten()  # (B * T, V) and (B * T)
         losses = F.cross_entropy(logits, y, reduction="none", label_smoothing=label_smoothing)
-        counts = y >= 0 if loss_mask is None else loss_mask.flatten() == 1
-        return (losses * counts).sum() / counts.sum().clamp(min=1)
+        mask = y != -100 if loss_mask is None else loss_mask.flatten() == 1  # torch's way to mask is a target of -100
+        return (losses * mask).sum() / mask.sum().clamp(min=1)
 
     def forward(
         self,
@@ -162,7 +162,7 @@ class Attention(nn.Module):
         # QK-norm (Dehghani et al. 2023, arXiv:2302.05442) bounds the attention scores, which keeps training stable.
         self.q_norm = RMSNorm(D, cfg.norm_eps) if cfg.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(D, cfg.norm_eps) if cfg.qk_norm else nn.Identity()
-        self.may_fuse = True  # --plain turns this off
+        self.may_fuse = True  # whether long rows may take `attend_fused`. A run with --plain sets it to False
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, cache: Cache | None) -> Tensor:
         B, T, _ = x.shape
@@ -173,8 +173,8 @@ class Attention(nn.Module):
             k, v = cache.extend(k, v)
         # Grouped-query attention (Ainslie et al. 2023, arXiv:2305.13245): several heads share their keys and values.
         if (group := q.size(1) // k.size(1)) > 1:
-            k, v = (part[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for part in (k, v))
-        fused = T >= LONG_ROW and self.may_fuse and can_fuse(k.size(2))
+            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+        fused = T >= LONG_ROW and self.may_fuse and can_fuse(k.size(2))  # never, once you have changed `attend`
         y = attend_fused(q, k, v, mask) if fused else attend(q, k, v, mask)
         return self.out(y.transpose(1, 2).reshape(B, T, -1))  # the heads side by side, and back to (B, T, C)
 
@@ -188,15 +188,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
 
 
 def attention_mask(queries: Tensor, keys: Tensor, segments: Tensor | None = None) -> Tensor:
-    """Which positions may attend to which. In the causal mask, a query (a row) sees the keys up to its own position.
-
-    1 0 0
-    1 1 0
-    1 1 1
-    """
-    mask = keys <= queries[:, None]
+    """Which positions may attend to which: True where a query (a row) may see a key (a column)."""
+    mask = keys <= queries[:, None]  # the causal mask, a triangle: a position sees itself and those before it
     if segments is not None:  # the document mask: and of those, only the ones in its own conversation
-        mask = mask & (segments[:, None, queries, None] == segments[:, None, None, keys])  # (B, 1, T, T)
+        together = segments[:, queries, None] == segments[:, None, keys]  # (B, T, 1) and (B, 1, T) give (B, T, T)
+        mask = (mask & together)[:, None]  # the same for every head
     return mask
 
 
@@ -265,8 +261,6 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 # ---- That is the whole model. The rest is for generating text, for long rows and for imported models.
-
-
 class Cache:
     """A block's KV cache: its keys and values so far. With it a new token costs one position's work, not the text's."""
 

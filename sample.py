@@ -12,6 +12,7 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Optional
 from unittest import mock
 
 import torch
@@ -27,6 +28,7 @@ from support.runs import checkpoint, sampling
 from tokenizer import Chat, Tokenizer
 
 Ids = list[int]
+Prefix = Optional["PrefixCache"]
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,6 @@ class Settings(Sampling, PromptSettings):  # PromptSettings adds --ckpt, --promp
 
 
 # ---- 1. Logits to a token
-
-
 def probabilities(logits: Tensor, how: Sampling) -> Tensor:
     """Logits (B, V) to probabilities. A low temperature sharpens them, and top-k and top-p cut off the unlikely tail.
 
@@ -83,8 +83,6 @@ def draw(logits: Tensor, how: Sampling, points: Tensor) -> Tensor:
 
 
 # ---- 2. Generation
-
-
 def pad_left(texts: Sequence[Ids], device: torch.device) -> tuple[Tensor, Tensor]:
     """Texts of different lengths as one batch, so that all end in the same column, and its segments.
 
@@ -118,7 +116,7 @@ class PrefixCache:
         return self.cache
 
 
-def prefill(model: GPT, texts: list[Ids], prefix: PrefixCache | None) -> tuple[Tensor, Tensor | None, list[Cache]]:
+def prefill(model: GPT, texts: list[Ids], prefix: Prefix) -> tuple[Tensor, Tensor | None, list[Cache]]:
     """Read all but the last id of each text, and copies only once. Returns the last ids, the segments and the cache."""
     distinct: dict[tuple[int, ...], int] = {}
     rows = [distinct.setdefault(tuple(text), len(distinct)) for text in texts]
@@ -143,7 +141,7 @@ def generate(
     stop: Collection[int] = (),
     forget: Callable[[Ids, int], Ids] = later_half,  # what to keep of a text that has outgrown the context
     points: Tensor | None = None,  # (B, max_tokens) the random points for `draw`, if the caller has its own
-    prefix: PrefixCache | None = None,  # for a single prompt
+    prefix: Prefix = None,  # for a single prompt
 ) -> Iterator[list[int | None]]:
     """Yield the next id of each prompt. An id in `stop` is a row's last, and after it that row yields None."""
     context, rng = model.config.context, torch.Generator()
@@ -182,12 +180,8 @@ def continue_all(
 ) -> list[Ids]:
     """What follows each of many prompts. For one token a model must read all its weights, and a batch shares that."""
     order = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))  # similar lengths need little padding
-    stop, forget, was_training = (
-        {*tok.markers.values(), *also_stop},
-        functools.partial(fit_context, tok),
-        model.training,
-    )
-    written = {}
+    stop, forget = {*tok.markers.values(), *also_stop}, functools.partial(fit_context, tok)
+    written, was_training = {}, model.training
     for some in progress(iterable=sampling.in_batches(order, prompts), desc="writing", unit="batch", delay=2):
         seeded = replace(how, seed=None if how.seed is None else how.seed + some[0])
         own_points = None if points is None else points[some]
@@ -199,13 +193,7 @@ def continue_all(
 
 
 def stream(
-    model: GPT,
-    tok: Tokenizer,
-    prompt: Ids,
-    how: Sampling,
-    samples: int = 1,
-    lead: str = "",
-    prefix: PrefixCache | None = None,
+    model: GPT, tok: Tokenizer, prompt: Ids, how: Sampling, samples: int = 1, lead: str = "", prefix: Prefix = None
 ) -> Iterator[str]:
     """The first sample's text as it comes, then the others whole, each after `lead`. A special token ends one."""
     forget = functools.partial(fit_context, tok)
@@ -214,8 +202,6 @@ def stream(
 
 
 # ---- 3. Prompts and the chat
-
-
 def text_prompt(tok: Tokenizer, text: str, default: str = "") -> Ids:
     """A text starts as documents did in training, after <|endoftext|>. Without a text, `default` stands in for both.
 
@@ -281,8 +267,6 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 # ---- 4. From Python
-
-
 def load(path: str | Path, device: str | None = "cpu") -> tuple[GPT, Tokenizer]:
     """A checkpoint's model, ready to generate with, and its tokenizer. A `device` of None means the best one here."""
     model, tok, _ = checkpoint.load(path)

@@ -45,9 +45,8 @@ from support.runs.stopwatch import Stopwatch
 from tokenizer import Chat, Tokenizer
 from train import Batch, Rows, Training, cross_entropy, derive_rates, fit, next_token_loss, step_tokens, where_needed
 
+
 # ---- 1. Settings
-
-
 @dataclass(frozen=True)
 class Settings(Training, ChatSettings):  # ChatSettings adds --base, --chats, --val-chats and how to read them
     stage: ClassVar[str] = "sft"
@@ -85,7 +84,6 @@ def derive_context(lengths: Sequence[int], base_context: int, imported: bool) ->
 
 
 # ---- 2. A chat to ids and a loss mask
-
 Example = np.ndarray  # (2, length): a conversation's ids, and its loss mask
 
 
@@ -122,8 +120,6 @@ def join_at_random(chats: Sequence[Chat], lengths: Sequence[int], room: int, rng
 
 
 # ---- 3. Packing
-
-
 def pack(lengths: Sequence[int], room: int) -> list[list[int]]:
     """Which items share a row, by best-fit packing (Ding et al. 2024, arXiv:2404.10830).
 
@@ -193,8 +189,6 @@ def make_rows(inputs: Inputs, args: AnySettings) -> tuple[Rows, Rows | None, Any
 
 
 # ---- 4. The run. Its loss is train.next_token_loss, where the loss mask and the segments do their work.
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     args, last = resume.parse(Settings, __doc__, argv)
     machine = Machine(args.device, args.dtype)
@@ -249,8 +243,6 @@ def show_replies(model: GPT, inputs: Inputs, run: Run[AnySettings]) -> None:
 #     ids        your chats, packed ...     <|user|> Why is ... <|end|> <|assistant|> The sky ...   <|user|> Who ...
 #     loss mask  1 on your replies          0        0   0  0   0       0             0   0   0     0        0
 #     replayed   0                          0        0   0  0   0       0             1   1   1     0        0
-
-
 def with_replay(train: Rows, model: GPT, chats: list[Chat], run: Run[AnySettings]) -> Rows:
     """Rows that each end in some of the model's own chats. Those are saved with the run, for --resume."""
     if "replayed" not in run.for_resuming:

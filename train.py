@@ -36,10 +36,10 @@ from support.shortcuts import sampled_softmax
 from support.shortcuts.bigram_start import start_from_counts
 from tokenizer import Tokenizer
 
+
 # ---- 1. Settings. Each is a flag too: lr_embed is --lr-embed.
 # AUTO follows from the model's size and the text's, by the rules in the appendix. In brackets is its usual value.
-
-
+# A type is a range: Count is 1, 2, ...; Whole 0, 1, ...; Positive > 0; Amount >= 0; Share 0 to 1; Fraction below 1.
 @dataclass(frozen=True)
 class Training(RunSettings):  # every stage has these. RunSettings adds --device, --compile, --resume and the like
     # Optimization
@@ -61,7 +61,7 @@ class Training(RunSettings):  # every stage has these. RunSettings adds --device
 
 
 @dataclass(frozen=True)
-class Settings(Training, PretrainingSettings):  # PretrainingSettings adds --text, --tokenizer, --vocab and --init
+class Settings(Training, PretrainingSettings):  # which adds --text, --vocab, --init, and the two halves of --fast
     # The model
     depth: Count = AUTO  # blocks (2). It is the dial of size: the width, the context and the run's length follow it
     width: Count = AUTO  # the size of each position's vector (128)
@@ -70,14 +70,13 @@ class Settings(Training, PretrainingSettings):  # PretrainingSettings adds --tex
     tied: bool = Config.tied  # use one embedding for both input and output
     qk_norm: bool = Config.qk_norm  # with it the model is a Qwen3, and without it a Llama
     # The run
-    tokens: Positive = AUTO  # tokens to train on, unless --steps or --epochs is given (1,081,344)
+    tokens: Positive = AUTO  # tokens to train on, in at most 8 epochs, unless --steps or --epochs is given (1,081,344)
     minutes: Positive | None = None  # or time this machine, and choose the depth and the tokens that take this long
-    fast: bool = False  # take two shortcuts that help a small model: a start from bigram counts, and sampled softmax
+    fast: bool = False  # two shortcuts for a small model: --from-counts, and sampled softmax unless --full-softmax
     out: str = "runs/base"  # the folder of checkpoints and log.jsonl
 
 
 # ---- 2. Data
-
 Batch = dict[str, Tensor]  # x (the ids), y (the targets) and loss_mask (1 where a target counts): each (B rows, T)
 
 
@@ -95,7 +94,7 @@ def text_rows(tokens: np.ndarray, context: int) -> Rows:
     def take(numbers: np.ndarray) -> Batch:
         epoch, row = np.divmod(numbers[:, None], size)
         places = row * context + np.arange(context + 1)  # (B, T + 1)
-        shift = epoch * (2 * (context // 3) + 1)  # each epoch cuts the text in other places
+        shift = epoch * (2 * (context // 3) + 1)  # each epoch cuts the text two thirds of a row further on
         ids = torch.tensor(tokens[(places + shift) % len(tokens)].astype(np.int64))
         in_text = torch.tensor(places < len(tokens))  # the last row runs past the end
         return {"x": ids[:, :-1], "y": ids[:, 1:], "loss_mask": in_text[:, 1:]}
@@ -118,7 +117,6 @@ def shuffled(size: int, seed: int, epoch: int) -> np.ndarray:
 
 
 # ---- 3. The optimizer and its schedule
-
 INPUT_SPEEDUP = 6  # a row of the input embedding learns only when its token comes up, so it takes larger steps
 
 
@@ -149,7 +147,8 @@ def make_optimizer(model: GPT, args: Training) -> torch.optim.Optimizer:
         return torch.optim.AdamW(in_blocks + others, betas=(0.9, 0.99), eps=1e-10, fused=True)
     split = {layer.weight: layer.sizes for layer in model.modules() if isinstance(layer, QKV)}  # q, k and v apart
     muon = Muon(in_blocks, momentum=0.9, split=split, float32=args.dtype == "float32")
-    return Combined(muon, torch.optim.AdamW(others, betas=(0.7, 0.99), eps=1e-10, fused=True))
+    adamw = torch.optim.AdamW(others, betas=(0.7, 0.99), eps=1e-10, fused=True)  # less momentum suits the embeddings
+    return Combined(muon, adamw)
 
 
 def lr_factor(step: int, steps: int, warmup: int = 20, cooldown: float = 0.5) -> float:
@@ -160,8 +159,6 @@ def lr_factor(step: int, steps: int, warmup: int = 20, cooldown: float = 0.5) ->
 
 
 # ---- 4. The loss
-
-
 def next_token_loss(model: GPT, batch: Batch, args: Training) -> dict[str, Tensor]:
     """The loop minimises "loss", and logs every entry. To add a term or a logged number, add it here."""
     states = model.states(batch["x"], batch.get("segments"))  # (B, T, C)
@@ -207,8 +204,6 @@ def evaluate(model: GPT, rows: Rows, tok: Tokenizer, machine: Machine, max_rows:
 
 
 # ---- 5. The loop
-
-
 def fit(
     model: GPT,
     train: Rows,
@@ -262,19 +257,18 @@ def fit(
 
 
 # ---- 6. The run
-
-
 def pretrain(args: Settings, last: Path | None, machine: Machine) -> None:
     """From text to a saved model. `last` is the checkpoint to resume from, if any."""
-    start, args = pretraining.read_start(args, last)  # None, unless this is --resume or --init
-    imported = start is not None and start.tok.imported
-    rules = functools.partial(derive, devices=machine.devices, imported=imported, device=machine.device.type)
+    start, args = pretraining.read_start(args, last)  # `start` is None, unless --resume or --init names a checkpoint
+    draft = derive(
+        args, 1, machine.devices, device=machine.device.type
+    )  # as for a text of 1 token: bad sizes fail early
+    text = pretraining.read_text(args, start, machine, draft)  # train a tokenizer, and encode the text
 
-    text = pretraining.read_text(args, start, machine, rules(args, 1))  # train a tokenizer, and encode the text
-    if args.minutes and not last:
-        args = plan_minutes(args, text, start, machine, lambda trial: rules(trial, len(text.train)))
-    args = rules(args, len(text.train))  # fill in every AUTO
+    def filled(settings: Settings) -> Settings:  # with a value for every AUTO
+        return derive(settings, len(text.train), machine.devices, text.tokenizer.imported, machine.device.type)
 
+    args = plan_minutes(args, text, start, machine, filled) if args.minutes and not last else filled(args)
     model = build_model(args, text, start, machine)
     if args.from_counts and not start:  # the first shortcut of --fast
         start_from_counts(model, text.train, args.seed)
@@ -309,7 +303,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 # ---- Appendix: the rules behind AUTO. `fill` sets only what is still AUTO, so a flag that you give always wins.
-
+#     --depth 2:  width 128, 2 heads,  context 128, 1 million tokens in batches of 8 rows
+#     --depth 12: width 768, 12 heads, context 768, 2.5 billion tokens in batches of 256, if the text is that long
 AnyStage = TypeVar("AnyStage", bound=Training)
 
 
@@ -366,35 +361,27 @@ def derive_rates(args: AnyStage, width: int, scale: float, imported: bool) -> An
 
 
 def plan_minutes(
-    args: Settings, text: Corpus, start: Start | None, machine: Machine, rules: Callable[[Settings], Settings]
+    args: Settings, text: Corpus, start: Start | None, machine: Machine, filled: Callable[[Settings], Settings]
 ) -> Settings:
     """--minutes: the deepest model that still gets a quarter of its usual tokens, and as many as there is time for."""
 
-    def tokens_in_time(trial: Settings) -> float:
-        """Train a model for a few seconds, and throw it away."""
+    def timed(trial: Settings, **kept: Any) -> Settings:  # train a model for a few seconds, and throw it away
         watch = Stopwatch(trial, machine, text.tokenizer)
         train_on(text, build_model(trial, text, start, machine), watch)
-        return max(1.0, 0.97 * watch.steps_left() * trial.batch * trial.context - len(text.val))
+        tokens = 0.97 * watch.steps_left() * trial.batch * trial.context - len(text.val)
+        return filled(replace(args, depth=trial.depth, tokens=max(1.0, tokens), **kept))
 
-    def timed(depth: int, guess: float) -> Settings:
-        trial = rules(replace(args, depth=depth, tokens=guess))
-        quick = replace(trial, compile=False, dropout=args.dropout or 0.0)  # compiling takes a minute for each shape
-        return rules(replace(args, depth=depth, tokens=tokens_in_time(quick)))
-
-    first, *deeper = [args.depth] if args.depth else [2, 3, 4, 6, 8, 12, 16, 24]
-    best = timed(first, guess=1e6 * (args.minutes or 0))
-    for depth in deeper:
-        usual = rules(replace(args, depth=depth))
-        if min(best.tokens, 8 * len(text.train)) < usual.tokens / 4 or not pretraining.can_build(usual, text, machine):
-            break
-        if (trial := timed(depth, guess=best.tokens)).tokens < usual.tokens / 4:
+    best = filled(replace(args, depth=args.depth or 2, tokens=1e6 * (args.minutes or 0)))  # a first guess
+    best = timed(replace(best, compile=False))  # compiling takes a minute for each shape
+    for depth in [] if args.depth else [3, 4, 6, 8, 12, 16, 24]:
+        trial = filled(replace(args, depth=depth, tokens=best.tokens, compile=False))
+        wanted = filled(replace(args, depth=depth)).tokens / 4
+        is_possible = min(best.tokens, 8 * len(text.train)) >= wanted and pretraining.can_build(trial, text, machine)
+        if not is_possible or (trial := timed(trial)).tokens < wanted:
             break
         best = trial
-    if best.compile or best.dropout:  # both change the speed, so time the chosen model as it will really run
-        best = rules(
-            replace(args, depth=best.depth, batch=best.batch, dropout=best.dropout, tokens=tokens_in_time(best))
-        )
-    return best
+    # Compiling and dropout change the speed, so then time the chosen model as it will really run.
+    return timed(best, batch=best.batch, dropout=best.dropout) if best.compile or best.dropout else best
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Optional
 from unittest import mock
 
 import torch
@@ -28,7 +27,6 @@ from support.runs import checkpoint, sampling
 from tokenizer import Chat, Tokenizer
 
 Ids = list[int]
-Prefix = Optional["PrefixCache"]
 
 
 @dataclass(frozen=True)
@@ -98,8 +96,8 @@ def pad_left(texts: Sequence[Ids], device: torch.device) -> tuple[Tensor, Tensor
     return torch.tensor(ids, device=device), torch.tensor(segments, device=device)
 
 
-class PrefixCache:
-    """A KV cache that lasts from one reply to the next, and the ids that it has read."""
+class Past:
+    """A KV cache that lasts from one reply to the next, and the ids that it has read: a prefix cache."""
 
     def __init__(self) -> None:
         self.ids: Ids = []
@@ -116,16 +114,16 @@ class PrefixCache:
         return self.cache
 
 
-def prefill(model: GPT, texts: list[Ids], prefix: Prefix) -> tuple[Tensor, Tensor | None, list[Cache]]:
+def prefill(model: GPT, texts: list[Ids], past: Past | None) -> tuple[Tensor, Tensor | None, list[Cache]]:
     """Read all but the last id of each text, and copies only once. Returns the last ids, the segments and the cache."""
     distinct: dict[tuple[int, ...], int] = {}
     rows = [distinct.setdefault(tuple(text), len(distinct)) for text in texts]
     x, in_text = pad_left([list(text) for text in distinct], next(model.parameters()).device)
     segments = F.pad(in_text, (0, model.config.context), value=1)  # the ids to come are text too
-    cache = prefix.rewind(model, texts[0]) if prefix else model.new_cache()
+    cache = past.rewind(model, texts[0]) if past else model.new_cache()
     if cache[0].length < x.size(1) - 1:
         model.states(x[:, cache[0].length : -1], None if in_text.all() else segments, cache)
-        cache = cache if prefix else [layer.select(rows) for layer in cache]
+        cache = cache if past else [layer.select(rows) for layer in cache]
     return x[rows, -1:], None if in_text.all() else segments[rows], cache
 
 
@@ -141,7 +139,7 @@ def generate(
     stop: Collection[int] = (),
     forget: Callable[[Ids, int], Ids] = later_half,  # what to keep of a text that has outgrown the context
     points: Tensor | None = None,  # (B, max_tokens) the random points for `draw`, if the caller has its own
-    prefix: Prefix = None,  # for a single prompt
+    past: Past | None = None,  # for a single prompt
 ) -> Iterator[list[int | None]]:
     """Yield the next id of each prompt. An id in `stop` is a row's last, and after it that row yields None."""
     context, rng = model.config.context, torch.Generator()
@@ -153,7 +151,7 @@ def generate(
         if count == 0 or cache[0].length == context:  # at first, and whenever the context is full
             texts = [text if goes else text[-1:] for text, goes in zip(texts, going, strict=True)]
             texts = [text if len(text) <= context else forget(text, context) for text in texts]
-            x, segments, cache = prefill(model, texts, prefix)
+            x, segments, cache = prefill(model, texts, past)
         logits = model.logits(model.states(x, segments, cache)[:, -1]).float()  # (B, V), from only the newest ids
         if how.repetition_penalty != 1:
             logits = penalize(logits, pad_left(texts, x.device)[0], how.repetition_penalty)
@@ -193,11 +191,11 @@ def continue_all(
 
 
 def stream(
-    model: GPT, tok: Tokenizer, prompt: Ids, how: Sampling, samples: int = 1, lead: str = "", prefix: Prefix = None
+    model: GPT, tok: Tokenizer, prompt: Ids, how: Sampling, samples: int = 1, lead: str = "", past: Past | None = None
 ) -> Iterator[str]:
     """The first sample's text as it comes, then the others whole, each after `lead`. A special token ends one."""
     forget = functools.partial(fit_context, tok)
-    steps = generate(model, [prompt] * samples, how, set(tok.markers.values()), forget, prefix=prefix)
+    steps = generate(model, [prompt] * samples, how, set(tok.markers.values()), forget, past=past)
     return sampling.as_text(steps, tok, prompt, samples, lead)
 
 
@@ -234,10 +232,10 @@ def fit_context(tok: Tokenizer, ids: Ids, context: int) -> Ids:
 
 def converse(model: GPT, tok: Tokenizer, chat: Chat, how: Sampling) -> None:
     """Answer each message on standard input. The model's only memory is the conversation, which is in every prompt."""
-    prefix = PrefixCache()
+    past = Past()
     for message in terminal.messages(chat):  # commands such as /undo change `chat` in there
         chat.append({"role": "user", "content": message})
-        pieces = stream(model, tok, chat_prompt(tok, chat, model.config.context), how, prefix=prefix)
+        pieces = stream(model, tok, chat_prompt(tok, chat, model.config.context), how, past=past)
         chat.append({"role": "assistant", "content": terminal.print_reply(pieces)})
 
 

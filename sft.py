@@ -200,18 +200,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     sizes = train.size, inputs.start.model.config.width, machine.devices, inputs.start.tok.imported
     if args.minutes and not last:
         usual = derive(args, *sizes)
-        args = args.fill(steps=steps_in_time(copy.deepcopy(build_model(inputs, usual)), train, inputs, usual, machine))
+        args = args.fill(steps=steps_in_time(fine_tuning.model_for(inputs, usual), train, inputs, usual, machine))
     args = derive(args, *sizes)
 
-    model = build_model(inputs, args)
+    model = fine_tuning.model_for(inputs, args)  # the weights of --base, with a context that holds these rows
     run = fine_tuning.new_run(args, machine, inputs.start, inputs.sources, keep_best=True)
     train_on(train, val, model, inputs.chats, run)
     show_replies(model, inputs, run)
-
-
-def build_model(inputs: Inputs, args: Settings) -> GPT:
-    """The base model's weights, with a context that holds a row and whatever replay adds to it."""
-    return fine_tuning.resized(inputs.start, args.context + replay.room(args, inputs.start.tok, inputs.chats), args)
 
 
 def train_on(train: Rows, val: Rows | None, model: GPT, chats: list[Chat], run: Run[AnySettings]) -> None:
@@ -221,10 +216,10 @@ def train_on(train: Rows, val: Rows | None, model: GPT, chats: list[Chat], run: 
 
 
 def steps_in_time(model: GPT, train: Rows, inputs: Inputs, usual: Settings, machine: Machine) -> int:
-    """--minutes: time a few steps of a model that is then thrown away."""
+    """--minutes: time a few steps on a copy of the model, which is then thrown away."""
     watch = Stopwatch(usual, machine, inputs.start.tok)
     watch.for_resuming["replayed"] = replay.dummy(inputs.start.tok, inputs.chats)
-    train_on(train, None, model, inputs.chats, watch)
+    train_on(train, None, copy.deepcopy(model), inputs.chats, watch)
     return fine_tuning.planned_steps(watch.steps_left(), usual)
 
 

@@ -76,6 +76,9 @@ class Settings(Training, PretrainingSettings):  # which adds --text, --vocab, --
     out: str = "runs/base"  # the folder of checkpoints and log.jsonl
 
 
+AnyStage = TypeVar("AnyStage", bound=Training)  # the settings of this stage, or of a later one
+
+
 # ---- 2. Data
 Batch = dict[str, Tensor]  # x (the ids), y (the targets) and loss_mask (1 where a target counts): each (B rows, T)
 
@@ -208,13 +211,12 @@ def fit(
     model: GPT,
     train: Rows,
     val: Rows | None,
-    run: Run[Any],  # it keeps the settings, the log and the checkpoints
+    run: Run[AnyStage],  # it keeps the settings, the log and the checkpoints
     loss: Callable[..., dict[str, Tensor]] = next_token_loss,
     also_validate: Callable[[], dict[str, float]] = dict,  # more numbers to log beside each validation loss
 ) -> None:
     """The training loop. Later stages run it too, with their own rows and their own loss."""
-    args: Training = run.args
-    machine = run.machine
+    args, machine = run.args, run.machine
     model.checkpoint_activations = args.checkpoint_activations
     loss = machine.prepare(model, loss, args)  # moves the model to the device, and compiles the loss for --compile
     optimizer = make_optimizer(model, args)
@@ -305,9 +307,6 @@ def main(argv: Sequence[str] | None = None) -> None:
 # ---- Appendix: the rules behind AUTO. `fill` sets only what is still AUTO, so a flag that you give always wins.
 #     --depth 2:  width 128, 2 heads,  context 128, 1 million tokens in batches of 8 rows
 #     --depth 12: width 768, 12 heads, context 768, 2.5 billion tokens in batches of 256, if the text is that long
-AnyStage = TypeVar("AnyStage", bound=Training)
-
-
 def derive(args: Settings, text_tokens: int, devices: int = 1, imported: bool = False, device: str = "cpu") -> Settings:
     # The shape is Config's, scaled by the depth: a deeper model is wider, has more heads, and sees further.
     args = args.fill(depth=Config.depth + {"cuda": 2, "mps": 1}.get(device, 0))  # what trains in a few minutes there

@@ -15,7 +15,6 @@ model, which runs as fast as the one it came from.
 """
 
 import contextlib
-import copy
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -137,13 +136,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     sizes = train.size, inputs.start.model.config.width, machine.devices, inputs.start.tok.imported
     if args.minutes and not last:
         usual = derive(args, *sizes)
-        trial = copy.deepcopy(sft.build_model(inputs, usual))
+        trial = fine_tuning.model_for(inputs, usual)
         add_adapters(trial, min(args.rank, trial.config.width), 1.0)
         args = args.fill(steps=sft.steps_in_time(trial, train, inputs, usual, machine))
-        del trial
     args = derive(args, *sizes)
 
-    model = sft.build_model(inputs, args)
+    model = fine_tuning.model_for(inputs, args)
     run = fine_tuning.new_run(args, machine, inputs.start, inputs.sources, keep_best=True, frozen=True)
     adapt(model, args.rank, args.alpha, run, inputs.start)
     sft.train_on(train, val, model, inputs.chats, run)

@@ -19,7 +19,7 @@ from support.cli.console import command, note, show
 from support.cli.settings import ChatSettings, FineTuningSettings
 from support.files.skip_report import check_lost
 from support.machine import Machine, memory
-from support.runs import checkpoint, held_out
+from support.runs import checkpoint, held_out, replay
 from support.runs.checkpoint import Start
 from support.runs.held_out import digest
 from support.runs.run import Run
@@ -134,6 +134,11 @@ def check_lengths(whole: list[np.ndarray], short: list[np.ndarray], what: str, a
 def resized(start: Start, context: int, args: FineTuningSettings) -> GPT:
     """The model with at least this context, and with the run's dropout."""
     return checkpoint.resized(start.model, context=max(context, start.model.config.context), dropout=args.dropout)
+
+
+def model_for(inputs: Inputs, args: ChatSettings) -> GPT:
+    """The model with a context that holds a row, and whatever replay adds to it."""
+    return resized(inputs.start, args.context + replay.room(args, inputs.start.tok, inputs.chats), args)
 
 
 def planned_steps(steps_left: float, usual: ChatSettings) -> int:

@@ -96,8 +96,9 @@ def _step(args: Namespace, machine: Machine) -> None:
 def _decode(args: Namespace, machine: Machine) -> None:
     model = checkpoint.load(args.ckpt)[0] if args.ckpt else checkpoint.new_model(_DEFAULT)
     Machine(dtype="float32").for_sampling(model)
-    if args.int8:
-        int8.quantize(model)
+    for name, layer in (int8.layers(model) if args.int8 else {}).items():
+        parent, _, child = name.rpartition(".")
+        setattr(model.get_submodule(parent), child, layer)
     count, rounds = (100, 9) if model.num_params() < 10**7 else (24, 3)
     theirs, prompt = _theirs(model.config, machine), list(range(8))
     greedy, drawn = (sample.Sampling(max_tokens=count, temperature=t) for t in (0, 0.8))

@@ -32,7 +32,7 @@ class Int8Linear(nn.Module):
 
 
 def layers(model: GPT) -> dict[str, nn.Module]:
-    """An int8 layer for each linear layer and for the output embedding, by the name that `set_submodule` takes."""
+    """An int8 layer for each linear layer and for the output embedding, by its name in the model."""
     if not model.embed.weight.is_cpu or model.embed.weight.dtype != torch.float32:
         raise UserError("--int8 is for a CPU: add --device cpu, and leave out --dtype")
     found: dict[str, nn.Module] = {} if model.unembed else {"unembed": Int8Linear(model.embed.weight)}

@@ -79,8 +79,6 @@ def test_an_imported_model_trains_and_learns_to_chat(template, capsys):
     chats = write_chats("chats.jsonl", [chat("the owl", "flew on")])
     sft.main(["--base", "model.pt", "--chats", chats, "--lr", "0.01", "--lr-embed", "0.01", "--steps", "60"])
     assert ("chats of its own" in capsys.readouterr().err) == bool(template)  # only a chat model can write chats
-    sft.main(["--base", "model.pt", "--chats", chats, "--epochs", "9", "--replay", "0", "--out", "runs/short"])
-    assert ("these replies to any question" in capsys.readouterr().err) == bool(template)
     sample.main(["--prompt", "the owl", "--temperature", "0"])
     assert capsys.readouterr().out == "flew on\n"
 

@@ -1,11 +1,14 @@
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 from conftest import random_model
 
 import sample
+from extras import evaluate
 from support.machine import int8
+from support.runs import checkpoint
 
 
 @pytest.mark.parametrize("width", [64, 12, 33])
@@ -35,3 +38,13 @@ def test_the_flag(trained, capsys, monkeypatch):
     ckpt = str(trained / "runs/chat/ckpt_final.pt")
     sample.main(["--ckpt", ckpt, "--int8", "--device", "cpu", "--prompt", "the owl", "--temperature", "0"])
     assert capsys.readouterr().out == "flew under the moon\n" and used
+
+
+def test_the_flag_gives_a_tied_model_an_output_layer(tok, monkeypatch):
+    model = random_model(vocab=len(tok), tied=True)
+    checkpoint.save(Path("model.pt"), model.config, model.state_dict(), tok, 0)
+    forward, sizes = int8.Int8Linear.forward, []
+    monkeypatch.setattr(int8.Int8Linear, "forward", lambda self, x: sizes.append(len(self.scales)) or forward(self, x))
+    sample.main(["--ckpt", "model.pt", "--int8", "--prompt", "the owl", "--max-tokens", "1"])
+    evaluate.main(["model.pt", "--int8", "--text", "text.txt", "--context", "64"])
+    assert sizes[2 * 5] == sizes[-1] == len(tok)

@@ -1,4 +1,4 @@
-"""Exercise 7: the advantages of GRPO. Check it with `python -m exercises.check advantages`."""
+"""Exercise 7: the advantages of GRPO. Check it with `python -m exercises.check 7`."""
 
 import torch
 

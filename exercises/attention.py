@@ -1,4 +1,4 @@
-"""Exercise 2: causal attention. Check it with `python -m exercises.check attention`."""
+"""Exercise 2: causal attention. Check it with `python -m exercises.check 2`."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Exercise 4: a score that compares tokenizers. Check it with `python -m exercises.check bits_per_byte`."""
+"""Exercise 4: a score that compares tokenizers. Check it with `python -m exercises.check 4`."""
 
 
 def bits_per_byte(loss: float, tokens: int, text: str) -> float:

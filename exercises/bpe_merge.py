@@ -1,4 +1,4 @@
-"""Exercise 1: one step of byte-pair encoding. Check it with `python -m exercises.check bpe_merge`."""
+"""Exercise 1: one step of byte-pair encoding. Check it with `python -m exercises.check 1`."""
 
 
 def commonest_pair(ids: list[int]) -> tuple[int, int]:

@@ -1,9 +1,9 @@
 """Say whether an exercise is done, and if it is not, what seems to be wrong.
 
-    python -m exercises.check attention     # one exercise
-    python -m exercises.check               # all of them, a line each
+    python -m exercises.check 2     # one exercise, by its number or its name
+    python -m exercises.check       # all of them, a line each
 
-exercises/README.md has the questions. A check needs no trained model, and leaves runs/ and data/ alone.
+exercises/README.md has the questions. A check takes seconds, and leaves runs/ and data/ alone.
 """
 
 import sys
@@ -31,24 +31,20 @@ def verdict(check: Callable[[], str]) -> tuple[bool, str]:
         return False, f"Write your code in exercises/{check.__name__}.py, in place of `raise NotImplementedError`."
 
 
-def scoreboard() -> None:
-    for number, (name, check) in enumerate(CHECKS.items(), 1):
+def main(argv: Sequence[str] | None = None) -> None:
+    names = {str(number): name for number, name in enumerate(CHECKS, 1)}
+    parser = arguments.Parser(__doc__)
+    parser.add_argument("exercise", nargs="?", choices=[*names, *CHECKS], metavar="EXERCISE", help=", ".join(CHECKS))
+    if exercise := parser.parse_args(argv).exercise:
+        right, message = verdict(CHECKS[names.get(exercise, exercise)])
+        show(f"{'Right' if right else 'Not yet'}. {message}")
+        sys.exit(0 if right else 1)
+    for number, name in names.items():
         try:
-            mark = "right" if verdict(check)[0] else "not yet"
+            mark = "right" if verdict(CHECKS[name])[0] else "not yet"
         except Exception as error:  # one broken exercise must not hide the others
             mark = f"raises {type(error).__name__}"
-        show(f"{number:2}. {name:16}{mark}")
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = arguments.Parser(__doc__)
-    parser.add_argument("name", nargs="?", choices=list(CHECKS), metavar="NAME", help=", ".join(CHECKS))
-    if (name := parser.parse_args(argv).name) is None:
-        return scoreboard()
-    right, message = verdict(CHECKS[name])
-    show(f"{'Right' if right else 'Not yet'}. {message}")
-    if not right:
-        sys.exit(1)
+        show(f"{number:>2}. {name:16}{mark}")
 
 
 if __name__ == "__main__":

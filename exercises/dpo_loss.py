@@ -1,4 +1,4 @@
-"""Exercise 6: direct preference optimisation. Check it with `python -m exercises.check dpo_loss`."""
+"""Exercise 6: direct preference optimisation. Check it with `python -m exercises.check 6`."""
 
 import torch
 

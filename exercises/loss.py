@@ -1,4 +1,4 @@
-"""Exercise 3: the loss. Check it with `python -m exercises.check loss`."""
+"""Exercise 3: the loss. Check it with `python -m exercises.check 3`."""
 
 import torch
 

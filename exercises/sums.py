@@ -1,4 +1,4 @@
-"""Exercise 12: a data set that tells learning from memorising. Check it with `python -m exercises.check sums`.
+"""Exercise 12: a data set that tells learning from memorising. Check it with `python -m exercises.check 12`.
 
 Then `python -m exercises.sums` writes it into data/, once with the answers as usual and once with them backwards.
 """

@@ -1,4 +1,4 @@
-"""Exercise 5: top-p, or nucleus, sampling. Check it with `python -m exercises.check top_p`."""
+"""Exercise 5: top-p, or nucleus, sampling. Check it with `python -m exercises.check 5`."""
 
 import torch
 

@@ -1,6 +1,6 @@
 """Backpropagation from scratch: all that `loss.backward()` does, and one attention head trained with it.
 
-    python -m lessons.backprop      # or with --text my_books/
+    python -m lessons.backprop
 
 Each operation remembers its inputs, and how to turn the loss's gradient by its output into the gradient by each input.
 That is the chain rule. Going backwards from the loss, one pass finds every weight's gradient (Rumelhart et al. 1986).
@@ -13,11 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lessons import _inputs
-from support.cli import arguments
-from support.cli.console import run_script, show
-
-T, D = 10, 16  # positions, and the size of the head
+T, D, V = 10, 16, 26  # positions, the size of the head, and the number of different characters
 
 
 class Tensor:
@@ -62,7 +58,7 @@ class Tensor:
 
 def forward(weights: Sequence[Any], ids: np.ndarray, tensor: Callable[..., Any]) -> tuple[Any, Any]:
     """The loss on T characters, and the attention weights. `tensor` makes constants: our kind, or PyTorch's."""
-    characters = np.eye(weights[2].data.shape[1])[ids]  # one-hot: a row of zeros, with a 1 at the id
+    characters = np.eye(V)[ids]  # one-hot: a row of zeros, with a 1 at the id
     x = tensor(np.hstack([characters, np.eye(T)]))  # each position has its character and its place
     q, k, v = (x @ weight for weight in weights)
     causal_mask = tensor(np.triu(np.full((T, T), -np.inf), 1))
@@ -72,28 +68,24 @@ def forward(weights: Sequence[Any], ids: np.ndarray, tensor: Callable[..., Any])
     return cross_entropy, attention
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = arguments.Parser(__doc__)
-    parser.add_argument("--text", nargs="+", metavar="PATH", help="files, folders or URLs (Python's library)")
-    text = " ".join("".join(_inputs.excerpt(parser.parse_args(argv).text, most=20_000)).split()).ljust(T)
-    alphabet, ids = np.unique(list(text.encode()), return_inverse=True)
-    rng, V = np.random.default_rng(0), len(alphabet)
+def main() -> None:
+    rng = np.random.default_rng(0)
     weights = [rng.normal(0, 0.1, (V + T, size)) for size in (D, D, V)]  # these make the queries, keys and values
     for step in range(3001):
-        window = ids[rng.integers(len(ids) - T + 1) :][:T]
+        ids = rng.integers(V, size=T)  # a random text, so that there is nothing to memorise
         ours = [Tensor(weight) for weight in weights]
-        loss, attention = forward(ours, window, Tensor)
+        loss, attention = forward(ours, ids, Tensor)
         loss.backward()
         if step % 500 == 0:
             theirs = [torch.tensor(weight, requires_grad=True) for weight in weights]
-            forward(theirs, window, torch.tensor)[0].backward()
+            forward(theirs, ids, torch.tensor)[0].backward()
             gap = max(abs(a.grad - np.asarray(b.grad)).max() for a, b in zip(ours, theirs, strict=True))
-            show(f"step {step:4}: loss {loss.data:.3f}. The gradients differ from PyTorch's by at most {gap:.0e}")
+            print(f"step {step:4}: loss {loss.data:.3f}. The gradients differ from PyTorch's by at most {gap:.0e}")
         weights = [weight.data - 1.0 * weight.grad for weight in ours]  # gradient descent, at a learning rate of 1
-    show("\nHow much each position (a row) attends to each other (a column), in percent:")
+    print("\nHow much each position (a row) attends to each other (a column), in percent:")
     for row in attention.data:
-        show("".join(f"{share:4.0f}" if share >= 0.5 else "   ." for share in 100 * row))
+        print("".join(f"{share:4.0f}" if share >= 0.5 else "   ." for share in 100 * row))
 
 
 if __name__ == "__main__":
-    run_script(main)
+    main()

@@ -12,10 +12,11 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
+from pathlib import Path
 
-from lessons import _inputs
 from support.cli import arguments
 from support.cli.console import run_script, show
+from support.corpus import documents, sources, tokenizing
 from tokenizer import Tokenizer
 
 Pair = tuple[str, str]
@@ -73,8 +74,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--merges", type=arguments.count, default=100, metavar="N", help="how many to learn (100)")
     parser.add_argument("--show", default=" return the string", metavar="WORDS", help="a text to encode with them")
     args = parser.parse_args(argv)
-    # The library's trainer gets 1,000 characters at a time, and drops a newline at their end. Give both the same.
-    texts = [text[:1000].rstrip() for text in _inputs.excerpt(args.text, most=150_000)]
+    text = sources.gather({"text": args.text, "val_text": None}, Path("data"), Path("runs"))["train"]
+    excerpt = tokenizing.first_pass(documents.passages(text.sources, {}, text.report), 150_000, hold_out=False)
+    text.check_and_print()
+    if not (texts := [part[:1000].rstrip() for part in excerpt.sample]):  # cut as the library's trainer would cut them
+        parser.error("there is no text in what --text names")
 
     learned = list(learn(texts, args.merges))
     merges = [pair for pair, _ in learned]

@@ -20,11 +20,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import sample
-from lessons import _inputs
 from model import GPT
 from support import UserError
 from support.cli import arguments
-from support.cli.console import run_script, show
+from support.cli.console import need, run_script, show
 from support.runs import checkpoint, sampling
 from tokenizer import Chat, Tokenizer
 
@@ -62,6 +61,18 @@ def conversation(model: GPT, tok: Tokenizer, messages: Sequence[str]) -> tuple[l
     return tok.render(chat)
 
 
+def draw(maps: dict[str, Tensor], names: list[str], path: Path) -> None:
+    figure = need("matplotlib.figure").Figure(figsize=(11, 11), layout="constrained")
+    for (title, weights), axes in zip(maps.items(), figure.subplots(2, 2).flat, strict=False):
+        axes.imshow(weights, cmap="Blues", vmin=0, vmax=1)
+        axes.set(title=title, xlabel="attends to this position", ylabel="this position")
+        axes.set_yticks(range(len(names)), names, fontsize=8, parse_math=False)
+        axes.set_xticks(range(len(names)), names, fontsize=8, parse_math=False, rotation=90)
+    path.parent.mkdir(exist_ok=True)
+    figure.savefig(path, dpi=90)
+    show(f"saved {path}")
+
+
 @torch.no_grad()
 def main(argv: Sequence[str] | None = None) -> None:
     parser = arguments.Parser(__doc__)
@@ -88,13 +99,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     looks = (maps[:, :, :-1] * sources).sum((-1, -2)) / repeats.sum().clamp(min=1)  # (blocks, heads)
     best = [divmod(int(i), looks.size(1)) for i in looks.flatten().argsort(descending=True, stable=True)[:4]]
     panels = {f"block {block + 1}, head {head + 1}": (block, head) for block, head in best}
-    show(
-        f"\n{repeats.sum()} tokens could be copied from earlier ones. They cost {bits[repeats].sum():.1f} bits in all."
-    )
+    show(f"\n{repeats.sum()} tokens could be copied from earlier ones. They cost {bits[repeats].sum():.1f} bits.")
     for title, (block, head) in panels.items() if repeats.any() else []:
         cost = surprise(without_head(model, block, head), ids)[repeats].sum()
         show(f"{title} gives the originals {looks[block, head]:4.0%} of its attention. Without it: {cost:5.1f} bits")
-    _inputs.draw_attention({title: maps[i].numpy() for title, i in panels.items()}, names, Path("runs/inside.png"))
+    draw({title: maps[i] for title, i in panels.items()}, names, Path("runs/inside.png"))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
-"""A language model made by counting, and how long the transformer had to train to beat it.
+"""A language model made by counting, as a baseline for the transformer.
 
-    python -m lessons.ngram                                  # on the tokens of runs/base
-    python -m lessons.ngram --run runs/mine --data data/mine
+    python -m lessons.ngram     # on the tokens that train.py left in data/
 
 An n-gram model (Shannon 1948) predicts a token by how often it followed the same n - 1 tokens in the training text.
 Most long contexts were never seen, and a probability of zero would cost infinitely many bits. So absolute discounting
@@ -10,7 +9,6 @@ takes a little off every count, and shares that out as the model with a context 
 Counting learns nothing about "the dog" from "the cat". A neural network does, because it gives them similar vectors.
 """
 
-import math
 import random
 from collections import Counter
 from collections.abc import Sequence
@@ -18,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lessons import _inputs
+from support import UserError, corpus
 from support.cli import arguments
 from support.cli.console import note, run_script, show
 
@@ -60,35 +58,18 @@ class NGram:
         return tokens
 
 
-def sampled(targets: int, run: dict[str, int]) -> np.ndarray:
-    """Which targets lie in the evenly spaced rows that train.evaluate scores while a run is on its way."""
-    size = math.ceil(targets / run["context"])
-    rows = min(size, max(16, run["batch"] * run["eval_every"] // 64))
-    return np.isin(np.arange(targets) // run["context"], np.linspace(0, size, rows, endpoint=False).astype(int))
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     parser = arguments.Parser(__doc__)
-    parser.add_argument("--run", type=Path, default="runs/base", metavar="DIR", help="a run of train.py (runs/base)")
-    parser.add_argument("--data", type=Path, default="data", metavar="DIR", help="the folder of its tokens (data)")
-    args = parser.parse_args(argv)
-    text, run, scores = _inputs.finished_run(args.run, args.data)
+    parser.add_argument("--data", type=Path, default="data", metavar="DIR", help="a folder of tokens (data)")
+    if (text := corpus.load(folder := parser.parse_args(argv).data)) is None:
+        raise UserError(f"there are no tokens in {folder}: run `python train.py`, or name their folder with --data")
     tok, known, new = text.tokenizer, text.train[:MOST_TOKENS].tolist(), text.val.tolist()
     note(f"counting {len(known):,} of the {len(text.train):,} training tokens")
-    sizes = np.array([len(tok.token_bytes[token]) for token in new[1:]])  # in bytes
-    some = sampled(len(sizes), run)
-
-    model, final = None, scores[-1]
+    text_bytes, model = sum(len(tok.token_bytes[token]) for token in new[1:]), None
     for n in (1, 2, 3, 4):
         model = NGram(known, len(tok), shorter=model)
-        bits = model.surprise(new)
-        on_all, on_some = bits.sum() / sizes.sum(), bits[some].sum() / sizes[some].sum()  # like is compared with like
-        ahead = [line for line in scores if line["bpb"] < (on_all if line is final else on_some)]
-        when = f"is ahead by step {ahead[0]['step']:,} ({ahead[0]['time']:.0f} s)" if ahead else "never gets ahead"
-        show(f"{n}-gram: {on_all:.3f} bits per byte from {len(model.counts):,} counts. The transformer {when}.")
+        show(f"{n}-gram: {model.surprise(new).sum() / text_bytes:.3f} bits per byte from {len(model.counts):,} counts")
         show(f"    it writes {tok.decode(model.write(20, random.Random(0)))!r}")
-    read = f"{final['step']:,} steps, in which it read {final['tokens']:,} tokens"
-    show(f"transformer: {final['bpb']:.3f} bits per byte after {read}.")
 
 
 if __name__ == "__main__":

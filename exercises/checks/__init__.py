@@ -3,17 +3,22 @@
 Each returns a few words on what it found, or raises Wrong with a hint. Where it can, it compares with the real code.
 """
 
+import importlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from model import GPT, Config
-from support.runs import checkpoint
 
 
 class Wrong(Exception):
     """What to tell the learner."""
+
+
+def yours(name: str) -> Any:
+    """Imported only when it is checked, so that a syntax error in one exercise does not stop the others."""
+    return importlib.import_module(f"exercises.{name}")
 
 
 def expect(condition: Any, hint: str) -> None:
@@ -38,6 +43,7 @@ def shaped(result: Any, *shape: int) -> Tensor:
 
 def compare(yours: Any, right: Any, mistakes: dict[str, Any], case: str) -> None:
     """`mistakes` has the hints for some common ones, each with the result that it leads to."""
+    mistakes = {"The sign is wrong.": -right, **mistakes}
     if not close(yours, right):
         hints = [hint for hint, result in mistakes.items() if close(yours, result)]
         raise Wrong(" ".join([*hints[:1], f"{case} should give {rounded(right)}, and yours gives {rounded(yours)}."]))
@@ -46,7 +52,7 @@ def compare(yours: Any, right: Any, mistakes: dict[str, Any], case: str) -> None
 def random_model(**config: Any) -> GPT:
     """A small model with no weight left at zero, so that every part of it matters."""
     small: dict[str, Any] = {"vocab": 50, "context": 32, "depth": 2, "width": 32, "heads": 2}
-    model = checkpoint.new_model(Config(**small | config))
+    model = GPT(Config(**small | config))
     for p in model.parameters():
         torch.nn.init.normal_(p, mean=p.ndim == 1, std=0.2)
     return model.eval()

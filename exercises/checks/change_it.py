@@ -4,22 +4,18 @@ import itertools
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 import muon
 import sample
-from exercises.checks import close, compare, expect, random_model, rounded, shaped
-from exercises.checks.write_it import yours
+from exercises.checks import close, compare, expect, random_model, rounded, shaped, yours
 
 
 def cheat() -> str:
     model, x = random_model(), torch.tensor([[1, 2, 3, 4], [1, 2, 3, 5]])
     first, second = model(x)[0][:, 2]
-    expect(
-        not close(first, second),
-        "A position's logits do not depend on the token after it, so the causal mask is still there. Note that "
-        "model.attention_mask returns None to ask for the causal mask, and not to ask for none.",
-    )
-    list(sample.generate(model, [1, 2, 3], sample.Sampling(max_tokens=3)))  # the mask must also fit the KV cache
+    expect(not close(first, second), "A position does not see the token after it, so the causal mask is still there.")
+    list(sample.generate(model, [[1, 2, 3]], sample.Sampling(max_tokens=3)))  # the mask must also fit the KV cache
     return "Each position can now read its own target. Train it, and then let it write."
 
 
@@ -40,34 +36,24 @@ def exact_muon() -> str:
         values = torch.linalg.svdvals(result)
         expect(close(values, 1), f"The singular values should all be 1, and they are {rounded(values)}.")
         # Of all such matrices, only U V^T has a dot product with g as large as the sum of g's singular values.
-        expect(
-            close((result * g).sum(), torch.linalg.svdvals(g).sum()),
-            "The singular values are 1, but the directions are not the gradient's. torch's svd returns V^T, not V.",
-        )
+        aligned = close((result * g).sum(), torch.linalg.svdvals(g).sum())
+        expect(aligned, "The singular values are 1, but the directions are wrong. torch's svd returns V^T, not V.")
     return "muon.orthogonalize now returns exactly U V^T. Train with it, and look at the time as well as the score."
 
 
 def min_p() -> str:
     Sampling: Any = sample.Sampling
     expect(hasattr(Sampling(), "min_p"), "sample.Sampling has no field min_p yet.")
-    expect(hasattr(sample.Settings(), "min_p"), "sample.Settings has no field min_p, so there is no --min-p yet.")
     p = torch.tensor([[0.6, 0.3, 0.07, 0.03], [0.3, 0.04, 0.31, 0.35]])
     kept = p * torch.tensor([[1, 1, 1, 0], [1, 1, 1, 1]])
-
-    def scaled(weights: torch.Tensor) -> torch.Tensor:
-        return weights / weights.sum(-1, keepdim=True)
-
     compare(sample.probabilities(p.log(), Sampling(temperature=1)), p, {}, f"Without min_p, {rounded(p)}")
-    mistakes = {
-        "Nothing is ruled out.": p,
-        "The limit is min_p times the largest probability, and not min_p itself.": scaled(p * (p >= 0.1)),
-        "Each row has its own largest probability.": scaled(p * (p >= 0.06)),
+    mistakes = {  # a temperature of 2 takes the square root, and F.normalize(..., 1) scales each row to add up to 1
+        "Nothing is ruled out. Do it before the temperature evens the tokens out.": F.normalize(p.sqrt(), 1),
+        "The limit is min_p times the largest probability, not min_p itself.": F.normalize(p.sqrt() * (p >= 0.1), 1),
+        "Each row has its own largest probability.": F.normalize(p.sqrt() * (p >= 0.06), 1),
     }
-    result = sample.probabilities(p.log() + 3, Sampling(temperature=1, min_p=0.1))
-    compare(result, scaled(kept), mistakes, f"{rounded(p)} with min_p = 0.1")
-    result = sample.probabilities(p.log(), Sampling(temperature=2, min_p=0.1))
-    mistakes = {"Rule the tokens out before the temperature flattens them.": scaled(p.sqrt())}
-    compare(result, scaled(kept.sqrt()), mistakes, "The same at a temperature of 2")
+    result = sample.probabilities(p.log() + 3, Sampling(temperature=2, min_p=0.1))
+    compare(result, F.normalize(kept.sqrt(), 1), mistakes, f"{rounded(p)} with min_p = 0.1 and a temperature of 2")
     return "Now try it at a high temperature."
 
 
@@ -76,10 +62,8 @@ def sums() -> str:
     everything = list(itertools.product(range(100), repeat=2))
     expect(sorted(train + test) == everything, "Each of the 10,000 sums should be in exactly one of the lists, once.")
     expect(400 <= len(test) <= 600, f"The test should have about 500 sums, and it has {len(test):,}.")
-    expect(
-        min(len({min(pair) // 10 for pair in test}), len({sum(pair) % 10 for pair in test})) >= 8,
-        "The test has only some kinds of sums. Choose them at random.",
-    )
+    kinds = min(len({min(pair) // 10 for pair in test}), len({sum(pair) % 10 for pair in test}))
+    expect(kinds >= 8, "The test has only some kinds of sums. Choose them at random.")
     for a, b in sorted({(b, a) for a, b in train} & set(test)):
         expect(False, f"{a}+{b} is in the test, but the model is taught {b}+{a}, and could remember that answer.")
     expect(yours("sums").split() == yours("sums").split(), "The split differs each time. Give the generator a seed.")

@@ -8,20 +8,21 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import ROOT
+from conftest import ROOT, TINY, log
 
 from exercises import check
 from exercises.checks import write_it
 
 NAMES = list(check.CHECKS)
+SOLVED = NAMES[:-1]  # the last is to have an idea
 
 
 def test_the_readme_the_checks_and_the_solutions_agree():
     page = (ROOT / "exercises/README.md").read_text(encoding="utf-8")
     sections = re.split(r"^### (\d+)\. ", page, flags=re.MULTILINE)[1:]
     assert sections[::2] == [str(number) for number in range(1, len(NAMES) + 1)]
-    assert [re.search(r"-m exercises\.check (\w+)", text)[1] for text in sections[1::2]] == NAMES
-    assert sorted(path.stem for path in (ROOT / "exercises/solutions").glob("*.patch")) == sorted(NAMES)
+    assert [re.search(r"-m exercises\.check (\w+)", text)[1] for text in sections[1::2]] == sections[::2]
+    assert sorted(path.stem for path in (ROOT / "exercises/solutions").glob("*.patch")) == sorted(SOLVED)
     for link in re.findall(r"\]\((?!http|#)([^)#]*)", page):
         assert (ROOT / "exercises" / link).exists(), link
 
@@ -82,6 +83,13 @@ def test_a_learners_own_error_keeps_its_traceback(monkeypatch):
         check.main(["attention"])
 
 
+def test_any_verdict_on_an_idea_passes_but_a_failed_run_does_not(folder):
+    (folder / "runs/idea").mkdir(parents=True)
+    for verdict, passes in [("worse", True), ("failed", False)]:
+        (folder / "runs/idea/results.json").write_text(f'[{{"verdict": "{verdict}"}}]')
+        assert check.verdict(check.CHECKS["idea"])[0] == passes
+
+
 @pytest.fixture
 def copy(folder):
     """The source, as a repository of its own: inside another, git would look for the patched files from that root."""
@@ -100,15 +108,28 @@ def run_check(*name):
 @pytest.mark.slow
 def test_no_exercise_is_done_without_its_solution(copy):
     assert re.findall(r"\d+\. (\w+) +not yet\n", run_check().stdout) == NAMES
-    done = run_check("attention")
+    done = run_check("2")
     assert done.returncode == 1 and done.stdout.startswith("Not yet. Write your code in exercises/attention.py")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", SOLVED)
 def test_the_solution_passes(name, copy, folder):
     applied = subprocess.run(["git", "apply", f"exercises/solutions/{name}.patch"], check=False)
     assert applied.returncode == 0, "the code has moved on: commit, and run exercises/solutions/refresh.sh"
     done = run_check(name)
     assert done.returncode == 0 and done.stdout.startswith("Right. "), done.stdout + done.stderr
     assert not (folder / "runs").exists() and not (folder / "data").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "flag"), [("experts", "--experts=4"), ("distillation", "--teacher=teacher/ckpt_final.pt")]
+)
+def test_a_fork_trains(name, flag, copy):
+    subprocess.run(["git", "apply", f"exercises/solutions/{name}.patch"], check=True)
+    flags = [*TINY, "--text=text.txt", "--steps=60"]
+    code = f"import train; train.main({[*flags, '--out=teacher']}); train.main({[*flags, flag]})"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    first, *_, last = log(key="val")
+    assert last["val"] < 0.8 * first["val"]

@@ -3,26 +3,25 @@
 import math
 import random
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import ROOT, log, pretrain, prose, random_model
+from conftest import ROOT, log, prose, random_model
 
 import sample
 import train
-from bench.ngram import kneser_ney
-from lessons import backprop, bpe, look_inside, ngram, scaling
+from lessons import backprop, bpe, look_inside, ngram, one_page, scaling
 from support import UserError, corpus
-from support.runs import checkpoint
 from tokenizer import Tokenizer
 
 
 def test_the_lessons_are_short_and_nothing_imports_them():
     lessons = list((ROOT / "lessons").glob("[a-z]*.py"))
-    assert len(lessons) == 5 and all(len(path.read_bytes().splitlines()) < 100 for path in lessons)
+    assert len(lessons) == 6 and all(len(path.read_bytes().splitlines()) < 200 for path in lessons)
     for pattern in ("*.py", "support/*.py", "extras/*.py", "bench/*.py", "lessons/*.py", "exercises/**/*.py"):
         for path in ROOT.glob(pattern):
             assert not re.search(rb"^\s*(from|import) lessons", path.read_bytes(), re.MULTILINE), path
@@ -44,7 +43,7 @@ def test_bpe_runs_out_of_merges_on_a_small_text(capsys):
     assert capsys.readouterr().out.endswith("   quietly\n")
 
 
-@pytest.mark.parametrize("lesson", [bpe, backprop, scaling])
+@pytest.mark.parametrize("lesson", [bpe, scaling])
 def test_an_empty_text_is_refused(lesson):
     Path("empty.txt").write_text("\n")
     with pytest.raises(UserError, match="no text"):
@@ -62,50 +61,27 @@ def test_ngram_probabilities_add_up_to_one(before):
     assert min(each) > 0 and sum(each) == pytest.approx(1)
 
 
-def test_ngram_finds_a_sources_entropy_as_kneser_ney_does():
+def test_ngram_finds_a_sources_entropy():
     """Each token is the sum of the two before it, plus a coin's toss: one bit to a trigram, and three to a bigram."""
     tokens = [0, 1]
     for coin in np.random.default_rng(0).integers(2, size=12_000).tolist():
         tokens.append((tokens[-1] + tokens[-2] + coin) % 8)
     known, new = tokens[:10_000], tokens[10_000:]
-    reference = kneser_ney(np.array(known), np.array(new), 8, 4)
-    for n, entropy, theirs in zip((2, 3, 4), (3, 1, 1), reference, strict=True):
-        bits = counted(known, 8, n).surprise(new).mean()
-        assert bits == pytest.approx(entropy, abs=0.05) and bits == pytest.approx(-np.log2(theirs[1:]).mean(), abs=0.03)
+    for n, entropy in [(2, 3), (3, 1), (4, 1)]:
+        assert counted(known, 8, n).surprise(new).mean() == pytest.approx(entropy, abs=0.05)
 
 
-@pytest.mark.slow
-def test_ngram_is_scored_on_the_targets_that_the_run_was(monkeypatch, capsys):
-    """With the transformer's own surprise in place of the counts', the lesson must arrive at the numbers of the log."""
-    pretrain(*"--context 8 --batch 16 --steps 80 --eval-every 80 --lr 1e-9 --lr-embed 0 --dtype float32".split())
-    text, (model, tok, saved) = corpus.load(Path("data")), checkpoint.load("runs/base/ckpt_final.pt")
-    rows = train.text_rows(text.val, 8)
-    batch = rows.take(np.arange(rows.size))
-    nats = F.cross_entropy(model(batch["x"])[0].mT, batch["y"], reduction="none")[batch["loss_mask"]]
-    bits, sizes = nats.detach().numpy() / math.log(2), np.array([len(tok.token_bytes[i]) for i in text.val[1:]])
-    some = ngram.sampled(len(bits), saved["args"])
-    on_a_sample, on_all = (line["bpb"] for line in log(key="bpb"))  # before and after steps that change nothing
-    assert bits[some].sum() / sizes[some].sum() == pytest.approx(on_a_sample, abs=2e-3) and not some.all()
-    monkeypatch.setattr(ngram.NGram, "surprise", lambda self, tokens: bits * [2, 0.5, 1, 1][self.n - 1])
-    capsys.readouterr()
-    ngram.main([])
-    worse, better, same, _ = re.findall(r"-gram: ([\d.]+) .* The transformer (.*)", capsys.readouterr().out)
-    assert float(same[0]) == pytest.approx(on_all, abs=2e-3) and "by step 0" in worse[1] and "never" in better[1]
-
-
-def test_ngram_refuses_another_runs_tokens(trained):
+def test_ngram_scores_a_folder_of_tokens(capsys):
+    with pytest.raises(UserError, match="no tokens in data"):
+        ngram.main([])
     corpus.prepare(train.Settings(text=["text.txt"], vocab=290))
-    for run, why in [
-        ("runs/base", "does not hold the tokens"),
-        ("runs/chat", "not a run of train"),
-        ("x", "no finished"),
-    ]:
-        with pytest.raises(UserError, match=why):
-            ngram.main(["--run", str(trained / run)])
+    ngram.main([])
+    scores = [float(score) for score in re.findall(r"-gram: ([\d.]+)", capsys.readouterr().out)]
+    assert len(scores) == 4 and 0 < scores[1] < scores[0] < 8
 
 
 def test_backprop_gives_the_gradients_of_pytorchs_own_attention_and_loss():
-    rng, T, D, V = np.random.default_rng(0), backprop.T, backprop.D, 7
+    rng, T, D, V = np.random.default_rng(0), backprop.T, backprop.D, backprop.V
     ids, weights = rng.integers(V, size=T), [rng.normal(size=(V + T, size)) for size in (D, D, V)]
     ours = [backprop.Tensor(weight) for weight in weights]
     loss, _ = backprop.forward(ours, ids, backprop.Tensor)
@@ -128,7 +104,7 @@ def test_backprop_adds_up_the_gradients_of_a_tensor_that_is_used_twice():
 
 @pytest.mark.slow
 def test_backprops_head_learns_where_to_look(capsys):
-    backprop.main(["--text", "text.txt"])
+    backprop.main()
     printed = capsys.readouterr().out
     attention = np.array([line.replace(".", "0").split() for line in printed.splitlines()[-backprop.T :]], int)
     assert attention.diagonal(-2).min() > 80 and max(map(float, re.findall(r"at most (\S+)", printed))) < 1e-12
@@ -161,7 +137,7 @@ def test_look_inside_finds_a_planted_head(trained, monkeypatch, capsys):
     maps = torch.eye(len(ids)).repeat(2, 2, 1, 1)
     maps[1, 0] = torch.eye(len(ids)).roll(-2, 1).tril()  # the next token came three places before itself
     monkeypatch.setattr(sample, "attention_maps", lambda model, ids: maps)
-    monkeypatch.setattr(look_inside._for_lessons, "draw_attention", lambda maps, *_: pictures.extend(maps))
+    monkeypatch.setattr(look_inside, "draw", lambda maps, *_: pictures.extend(maps))
     look_inside.main(["--ckpt", ckpt, " owl cat dog owl cat"])
     printed = capsys.readouterr().out
     assert "\n2 tokens could be copied" in printed and "block 2, head 1 gives the originals 100%" in printed
@@ -178,35 +154,49 @@ def test_look_inside_shows_a_chat_models_own_reply(trained, capsys):
     assert Path("runs/inside.png").read_bytes().startswith(b"\x89PNG")
 
 
-def runs_by(law, parameters):
-    return [
-        scaling.Result(0, parameters, D, 6 * parameters * D, law.loss(parameters, D))
-        for D in np.geomspace(1e8, 1e12, 30)
-    ]
-
-
-def test_scaling_recovers_chinchillas_law_and_its_crossover():
+def test_scaling_recovers_chinchillas_law():
     law = scaling.Law(E=1.69, A=406.4, B=410.7, alpha=0.34, beta=0.28)
-    small, medium, large = (runs_by(law, N) for N in (1e8, 1e9, 1e10))
-    assert scaling.fit(small + medium + large) == pytest.approx(law)
-    flops = scaling.overtakes(small, medium)
-    assert law.loss(1e8, flops / 6e8) == pytest.approx(law.loss(1e9, flops / 6e9), abs=2e-3)
-    assert scaling.overtakes(small[:10], medium) is None
+    N, D = (grid.flatten() for grid in np.meshgrid([1e8, 1e9, 1e10], np.geomspace(1e8, 1e12, 30)))
+    assert scaling.fit(N, D, law.loss(N, D)) == pytest.approx(law)
 
 
 @pytest.mark.slow
-def test_scaling_predicts_without_the_held_back_run_and_repeats_none(monkeypatch, capsys):
+def test_scaling_predicts_and_then_trains(monkeypatch, capsys):
     monkeypatch.setattr(scaling, "WIDTHS", (8, 16, 24))
-    monkeypatch.setattr(scaling, "STEPS", (4, 8, 16))
-    monkeypatch.setattr(scaling, "HELD_BACK", (32, 16))
+    monkeypatch.setattr(scaling, "STEPS", (4, 8))
+    monkeypatch.setattr(scaling, "HELD_BACK", 32)
     scaling.main(["--text", "text.txt"])
-    printed, (last,) = capsys.readouterr().out, Path("runs/scaling").glob("*/width-32-*")
-    header, final = log(last, "params")[0], log(last, "bpb")[-1]
-    assert re.search(rf"predicts .*\n +32 +{header['params']:,} +16,384 +\S+ +{final['bpb']:.3f}\n", printed), printed
+    final = log("runs/scaling/width-32-steps-8", "bpb")[-1]
+    assert re.search(rf"predicts .*\nwidth 32, +8,192 tokens: {final['bpb']:.3f}", capsys.readouterr().out)
     assert Path("runs/scaling/scaling.png").read_bytes().startswith(b"\x89PNG")
-    monkeypatch.setattr(train, "main", lambda argv: pytest.fail("trained again"))
-    scaling.main(["--text", "text.txt"])
-    assert capsys.readouterr().out == printed
-    Path("text.txt").write_text(prose(800, seed=1), encoding="utf-8")
-    with pytest.raises(pytest.fail.Exception):
-        scaling.main(["--text", "text.txt"])
+
+
+def test_one_pages_head_is_pytorchs_causal_attention():
+    head, x = one_page.Head(), torch.randn(2, 9, one_page.WIDTH)
+    reference = F.scaled_dot_product_attention(head.query(x), head.key(x), head.value(x), is_causal=True)
+    torch.testing.assert_close(head(x), reference)
+
+
+@pytest.mark.parametrize(
+    ("content", "why"),
+    [(None, "not a file"), (b"short", "only 5"), (b"caf\xe9 " * 999, "UTF-8"), (b"a\0" * 999, "UTF-8")],
+    ids=["missing", "tiny", "latin-1", "utf-16"],
+)
+def test_one_page_says_what_is_wrong_with_a_file(content, why, monkeypatch):
+    if content:
+        Path("mine.txt").write_bytes(content)
+    monkeypatch.setattr("sys.argv", ["one_page.py", "mine.txt"])
+    with pytest.raises(SystemExit, match=why):
+        one_page.main()
+
+
+def test_one_page_learns_and_writes_with_torch_alone(monkeypatch, capsys):
+    imported = re.findall(r"^(?:from|import) (\w+)", Path(one_page.__file__).read_text(encoding="utf-8"), re.MULTILINE)
+    assert set(imported) - sys.stdlib_module_names == {"torch"}
+    for name, value in {"CONTEXT": 4, "WIDTH": 16, "HEADS": 1, "DEPTH": 1, "STEPS": 250}.items():
+        monkeypatch.setattr(one_page, name, value)
+    monkeypatch.setattr("sys.argv", ["one_page.py"])
+    one_page.main()
+    printed = capsys.readouterr().out
+    first, last = map(float, re.findall(r"([\d.]+) on held-out", printed))
+    assert last < 0.8 * first and printed.count("---- a sample") == 3

@@ -105,7 +105,7 @@ def _architecture(cfg: Config) -> str:
 def _rope_slowdowns(model: GPT) -> torch.Tensor:
     """llama.cpp takes RoPE scaling as what each frequency is divided by. A frequency is the angle at position 1."""
     cfg, half = model.config, model.config.head_size // 2
-    scaled = torch.atan2(model.rotary.sin[1, 0, half:], model.rotary.cos[1, 0, half:])
+    scaled = torch.atan2(model.rotary.sin[1], model.rotary.cos[1])
     return cfg.rope_base ** (-torch.arange(half) / half) / scaled
 
 

@@ -142,6 +142,15 @@ def test_the_file_holds_the_weights(tok, dtype, error):
     assert sum(t.size for t in tensors.values()) == model.num_params()
 
 
+def test_the_file_holds_what_rope_scaling_divides_each_frequency_by(tok):
+    import gguf
+
+    save(tok, qk_norm=False, head_size=16, rope_scaling=[8, 1, 4, 64])
+    to_gguf.main(["model.pt", "--out", "model.gguf"])
+    [divisors] = [t.data for t in gguf.GGUFReader("model.gguf").tensors if t.name == "rope_freqs.weight"]
+    assert len(divisors) == 8 and [divisors[0], divisors[-1]] == pytest.approx([1, 8])
+
+
 def test_a_unigram_tokenizer_is_refused():
     save(Tokenizer.train(CORPUS, 400, "unigram"))
     with pytest.raises(ValueError, match="unigram"):

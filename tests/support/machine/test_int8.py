@@ -46,5 +46,6 @@ def test_the_flag_gives_a_tied_model_an_output_layer(tok, monkeypatch):
     forward, sizes = int8.Int8Linear.forward, []
     monkeypatch.setattr(int8.Int8Linear, "forward", lambda self, x: sizes.append(len(self.scales)) or forward(self, x))
     sample.main(["--ckpt", "model.pt", "--int8", "--prompt", "the owl", "--max-tokens", "1"])
+    assert sizes.pop() == len(tok)
     evaluate.main(["model.pt", "--int8", "--text", "text.txt", "--context", "64"])
-    assert sizes[2 * 5] == sizes[-1] == len(tok)
+    assert sizes.pop() == len(tok)

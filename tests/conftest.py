@@ -32,6 +32,18 @@ def prose(sentences, seed=0):
     return "".join(" ".join(rng.choices(WORDS, k=rng.randint(3, 9))) + rng.choice(ends) for _ in range(sentences))
 
 
+def many_ids():
+    """A text with enough different tokens for sampled softmax, at --vocab 2400."""
+    Path("text.txt").write_text(" ".join(chr(0x4E00 + i * i % 2999) for i in range(9000)), encoding="utf-8")
+
+
+def calls(monkeypatch, owner, name):
+    """The arguments of each call of a function, from now on."""
+    function, seen = getattr(owner, name), []
+    monkeypatch.setattr(owner, name, lambda *args, **more: seen.append(args) or function(*args, **more))
+    return seen
+
+
 def chat(*texts):
     return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
 

@@ -4,9 +4,9 @@ import torch.nn.functional as F
 from conftest import random_model
 
 import model as gpt
+import tpu_train
 import train
 from model import Config
-from support import _kernels
 
 
 def ids(*shape, vocab=50):
@@ -50,10 +50,10 @@ def reference(model):
 @pytest.mark.parametrize(
     "config", [{}, {"kv_heads": 2, "head_size": 16, "rope_base": 500.0}, {"qk_norm": False, "tied": False}]
 )
-@pytest.mark.parametrize("plain", [False, True])
-def test_logits_and_gradients_equal_those_of_transformers(config, plain):
+@pytest.mark.parametrize("long_row", [512, 8])
+def test_logits_and_gradients_equal_those_of_transformers(config, long_row, monkeypatch):
     model, x = random_model(**config), ids(2, 70)
-    _kernels.choose(model, plain=plain)
+    monkeypatch.setattr(gpt, "LONG_ROW", long_row)
     theirs = reference(model)
     expected = theirs(x, labels=x)
     torch.testing.assert_close(model(x)[0], expected.logits, atol=1e-4, rtol=1e-4)
@@ -76,11 +76,11 @@ def test_a_position_never_sees_a_later_one():
 
 
 @pytest.mark.parametrize("kv_heads", [4, 1])
-@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("long_row", [512, 1])
 @torch.no_grad()
-def test_cached_logits_equal_uncached_ones(kv_heads, plain):
+def test_cached_logits_equal_uncached_ones(kv_heads, long_row, monkeypatch):
     model, x = random_model(kv_heads=kv_heads), ids(2, 30)
-    _kernels.choose(model, plain=plain)
+    monkeypatch.setattr(gpt, "LONG_ROW", long_row)
     whole, cache, end = model(x)[0], model.new_cache(), 0
     for size in [3, 1, 1, 1, 1, 6, 1, 15, 1]:
         end += size
@@ -96,54 +96,23 @@ def test_a_packed_conversation_reads_as_if_alone():
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 @pytest.mark.parametrize("masked", [False, True])
-def test_the_chunked_loss_and_its_gradients_equal_cross_entropy(smoothing, masked):
-    model, row = random_model(vocab=5000, depth=1), ids(10, 71, vocab=5000)  # 700 rows of logits: several chunks
+def test_the_loss_and_its_gradients_equal_cross_entropy(smoothing, masked):
+    model, row = random_model(depth=1), ids(4, 21)
     x, y = row[:, :-1], row[:, 1:]
-    mask = ids(10, 70) % 3 > 0 if masked else torch.ones(10, 70, dtype=torch.bool)
+    mask = ids(4, 20) % 3 > 0 if masked else torch.ones(4, 20, dtype=torch.bool)
     plain = F.cross_entropy(model(x)[0][mask], y[mask], label_smoothing=smoothing)
-    batch = {"y": y, "loss_mask": mask}
-    chunked = _kernels.cross_entropy(model, model.states(x), batch, smoothing)
-    torch.testing.assert_close(train.cross_entropy(model, model.states(x), batch, smoothing), plain)
-    torch.testing.assert_close(model(x, y, mask.int() if masked else None, label_smoothing=smoothing)[1], plain)
-    torch.testing.assert_close(chunked, plain)
-    grads = [torch.autograd.grad(3 * loss, model.parameters()) for loss in (chunked, plain)]
+    ours = train.cross_entropy(model, model.states(x), {"y": y, "loss_mask": mask}, smoothing)
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(model.loss(model(x)[0], y, mask.int() if masked else None, smoothing), plain)
+    grads = [torch.autograd.grad(loss, model.parameters()) for loss in (ours, plain)]
     torch.testing.assert_close(*grads, atol=1e-5, rtol=1e-3)
 
 
 @pytest.mark.parametrize("segments", [None, torch.tensor([[1] * 4 + [2] * 5] * 2)])
 def test_the_fused_attention_equals_the_plain_one(segments):
     q, k, v = torch.randn(3, 2, 4, 9, 8)
-    mask = gpt.attention_mask(ids(2, 9), 0, segments)
+    mask = gpt.attention_mask(torch.arange(9), torch.arange(9), segments)
     torch.testing.assert_close(gpt.attend_fused(q, k, v, mask), gpt.attend(q, k, v, mask))
-
-
-def windowed(q, k, v, mask, attend=gpt.attend):
-    return attend(q, k, v, torch.ones(q.size(2), q.size(2), dtype=torch.bool).tril().triu(-60))
-
-
-def centred(self, x, forward=gpt.RMSNorm.forward):
-    return self.kernel(x, self.weight, self.eps) if self.kernel else forward(self, x - x.mean(-1, keepdim=True))
-
-
-def capped(self, states, logits=gpt.GPT.logits):
-    return 30 * torch.tanh(logits(self, states) / 30)
-
-
-@pytest.mark.parametrize(
-    ("owner", "name", "edited"),
-    [(gpt, "attend", windowed), (gpt.RMSNorm, "forward", centred), (gpt.GPT, "logits", capped)],
-)
-def test_a_formula_that_has_been_changed_runs_in_place_of_its_kernel(owner, name, edited, monkeypatch, capsys):
-    def loss(plain):
-        _kernels.choose(model, plain=plain)
-        return train.next_token_loss(model, batch, train.Settings())["loss"].item()
-
-    model, batch = random_model(), {"x": ids(1, 80), "y": ids(1, 80), "loss_mask": torch.ones(1, 80)}
-    before = loss(plain=False)
-    assert not capsys.readouterr().err
-    monkeypatch.setattr(owner, name, edited)
-    assert loss(plain=False) == pytest.approx(loss(plain=True), abs=1e-5) and abs(loss(plain=False) - before) > 1e-4
-    assert capsys.readouterr().err.count("has been changed") == 1
 
 
 def test_nothing_to_learn_is_a_loss_of_zero():
@@ -158,7 +127,6 @@ def test_bfloat16_autocast_follows_float32(packed):
     model, x = random_model(kv_heads=2), ids(2, 16)
     segments = torch.tensor([[1] * 6 + [2] * 10] * 2) if packed else None
     exact = model(x, x, segments=segments)[1]
-    _kernels.choose(model)
     with torch.autocast("cpu", torch.bfloat16):
         rough = train.cross_entropy(model, model.states(x, segments), {"y": x, "loss_mask": torch.ones_like(x)})
     assert rough.dtype == torch.float32 and abs(rough - exact) < 0.03
@@ -175,3 +143,9 @@ def test_sizes_that_do_not_fit_are_refused(sizes):
 def test_only_the_embeddings_are_named_embed():
     names = [name for name, _ in gpt.GPT(Config(tied=False)).named_parameters() if "embed" in name]
     assert names == ["embed.weight", "unembed.weight"]
+
+
+def test_q_k_and_v_apart_for_a_tpu_keep_their_biases():
+    stacked, x = random_model(qkv_bias=True, kv_heads=2).blocks[0].attn.qkv, torch.randn(2, 3, 32)
+    expected = (x @ stacked.weight.T + stacked.bias).split([32, 16, 16], -1)
+    torch.testing.assert_close(tpu_train.SeparateQKV(stacked)(x), expected)

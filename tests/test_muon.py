@@ -1,10 +1,8 @@
 import pytest
 import torch
-from support._optimizers import AdamW
 
 import muon
 from muon import Muon, orthogonalize
-from support import _kernels
 
 
 def randn(*shape, seed=0):
@@ -21,7 +19,7 @@ def first_step(grad, **options):
 
 @pytest.mark.parametrize("bfloat16", [False, True])
 @pytest.mark.parametrize("shape", [(16, 48), (48, 16), (24, 32)])
-@pytest.mark.parametrize("form", [orthogonalize, lambda g: _kernels._orthogonalize_all([g.T, g, 2 * g], False)[1]])
+@pytest.mark.parametrize("form", [orthogonalize, lambda g: muon.orthogonalize_each([g.T, g, 2 * g], False)[1]])
 def test_against_an_svd(form, shape, bfloat16, monkeypatch):
     monkeypatch.setattr(muon, "has_bfloat16", lambda device: bfloat16)
     u, _, vt = torch.linalg.svd(randn(*shape), full_matrices=False)
@@ -68,16 +66,19 @@ def test_a_stack_of_matrices_equals_separate_ones():
     torch.testing.assert_close(first_step(grad)[0], apart, atol=0.02, rtol=0)
 
 
-@pytest.mark.parametrize("make", [lambda group: Muon([group | {"adamw": True}]), lambda group: AdamW([group], (0, 0))])
-def test_adamw_equals_torchs(make):
-    ours, theirs = (torch.nn.Parameter(randn(7)) for _ in range(2))
-    options = {"lr": 0.1, "weight_decay": 0.1, "betas": (0.8, 0.9)}
-    optimizers = [make({"params": [ours], **options}), torch.optim.AdamW([theirs], **options)]
-    for step in range(4):
-        ours.grad, theirs.grad = randn(7, seed=step), randn(7, seed=step)
-        for optimizer in optimizers:
+def test_combined_optimizers_step_as_each_does_alone():
+    ours, theirs = ([torch.nn.Parameter(randn(4, 6)), torch.nn.Parameter(randn(7))] for _ in range(2))
+    combined = muon.Combined(Muon(ours[:1]), torch.optim.AdamW(ours[1:]))
+    for group in combined.param_groups:
+        group["lr"] = 0.1
+    apart = [Muon(theirs[:1], lr=0.1), torch.optim.AdamW(theirs[1:], lr=0.1)]
+    for step in range(3):
+        for p in ours + theirs:
+            p.grad = randn(*p.shape, seed=step)
+        for optimizer in (combined, *apart):
             optimizer.step()
-    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+    assert len(combined.state) == 2
 
 
 def test_what_muon_cannot_take_is_refused():

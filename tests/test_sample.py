@@ -1,15 +1,19 @@
+import contextlib
 import io
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import chat, random_model
+from conftest import calls, chat, random_model
 from test_model import reference
 
+import model as gpt
 import sample
-from model import attend_fused
+from model import attend
 from sample import Sampling, generate, penalize, probabilities
+from support import UserError
 from support.runs import checkpoint
 
 CHANCES = torch.tensor([[0.15, 0.5, 0.05, 0.3]])
@@ -40,7 +44,7 @@ def test_the_penalty_by_hand():
 
 def test_draws_follow_the_chances():
     model = random_model(vocab=6)
-    draws = next(generate(model, [1], Sampling(temperature=1.0, top_k=4, seed=0), samples=4000))
+    draws = next(generate(model, [[1]] * 4000, Sampling(temperature=1.0, top_k=4, seed=0)))
     expected = probabilities(model(torch.tensor([[1]]))[0][:, -1], Sampling(temperature=1.0, top_k=4))[0]
     torch.testing.assert_close(torch.tensor(draws).bincount(minlength=6) / 4000, expected, atol=0.025, rtol=0)
 
@@ -50,23 +54,25 @@ def test_greedy_equals_the_uncached_loop_and_goes_past_the_context(config):
     model, ids = random_model(context=16, **config), [1, 2, 3]
     for _ in range(14):
         ids.append(int(model(torch.tensor([ids]))[0][0, -1].argmax()))
-    made = [tokens[0] for tokens in generate(model, [1, 2, 3], Sampling(max_tokens=50, temperature=0))]
+    made = [tokens[0] for tokens in generate(model, [[1, 2, 3]], Sampling(max_tokens=50, temperature=0))]
     assert made[:14] == ids[3:] and len(made) == 50
 
 
 def test_stopping_min_tokens_and_seeds():
     model, stop = random_model(), set(range(25))
-    steps = list(generate(model, [1], Sampling(min_tokens=5, seed=1), stop, samples=6))
+    steps = list(generate(model, [[1]] * 6, Sampling(min_tokens=5, seed=1), stop))
     assert 5 < len(steps) < 40 and None not in steps[4] and None in steps[-1]
-    assert not stop & {token for tokens in steps for token in tokens}
-    assert steps == list(generate(model, [1], Sampling(min_tokens=5, seed=1), stop, samples=6))
-    assert steps != list(generate(model, [1], Sampling(min_tokens=5, seed=2), stop, samples=6))
+    for row in zip(*steps, strict=True):
+        *going, last = [token for token in row if token is not None]
+        assert last in stop and not stop & set(going)
+    assert steps == list(generate(model, [[1]] * 6, Sampling(min_tokens=5, seed=1), stop))
+    assert steps != list(generate(model, [[1]] * 6, Sampling(min_tokens=5, seed=2), stop))
 
 
 def test_the_oldest_turns_go_and_the_system_text_stays(tok):
     turns = [{"role": "system", "content": "owl"}, *chat(*[f"cat {i}" for i in range(41)])]
     ids = sample.chat_prompt(tok, turns, 90)
-    assert 30 < len(ids) <= 60
+    assert 65 < len(ids) <= 90
     assert tok.decode(ids).startswith("<|endoftext|><|system|>owl<|end|><|user|>")
     assert tok.decode(ids).endswith("<|user|>cat 40<|end|><|assistant|>")
 
@@ -114,4 +120,96 @@ def test_the_attention_maps_are_those_of_transformers(length):
     theirs.set_attn_implementation("eager")
     expected = torch.cat(theirs(torch.tensor([ids]), output_attentions=True).attentions)
     torch.testing.assert_close(sample.attention_maps(model, ids), expected, atol=1e-5, rtol=1e-4)
-    assert model.blocks[0].attn.kernel is attend_fused
+    assert gpt.attend is attend
+
+
+def test_a_batch_writes_what_each_prompt_would_get_alone(tok):
+    model, stop = random_model(vocab=len(tok), context=30), set(range(0, len(tok), 7))
+    prompts = [[1, 2, 3, *torch.randint(50, (i % 18,)).tolist()] for i in range(20)]
+    written = sample.continue_all(model, tok, prompts, Sampling(max_tokens=6, temperature=0), stop)
+    for prompt, ids in zip(prompts, written, strict=True):
+        alone = []
+        while len(alone) < 6 and not set(alone) & {*stop, *tok.markers.values()}:
+            alone.append(int(model(torch.tensor([prompt + alone]))[0][0, -1].argmax()))
+        assert ids == alone
+    assert len(set(map(len, written))) > 1
+
+
+def test_a_conversation_that_just_fits_is_kept_whole(tok):
+    turns = chat(*[f"cat {i}" for i in range(9)])
+    whole = tok.render(turns, prompt=True)[0]
+    assert sample.chat_prompt(tok, turns, len(whole)) == whole
+    assert sample.chat_prompt(tok, turns, len(whole) - 1) == tok.render(turns[2:], prompt=True)[0]
+
+
+@pytest.mark.parametrize("message", ["the cat", "the cat sat " * 30])
+def test_the_system_text_stays_when_a_prompt_or_a_reply_overruns(message, tok, monkeypatch):
+    model, turns = random_model(vocab=len(tok), context=32), [{"role": "system", "content": "owl"}, *chat(message)]
+    read = calls(monkeypatch, sample, "prefill")
+    sample.complete(model, tok, turns, Sampling(min_tokens=70, max_tokens=70, seed=0))
+    assert len(read) > 2
+    assert all(tok.decode(text).startswith("<|endoftext|><|system|>owl<|end|><|user|>") for _, (text,), _ in read)
+
+
+def test_a_long_conversation_is_rendered_no_more_often_than_a_short_one(tok, monkeypatch):
+    counts = []
+    for turns in (3, 201):
+        with monkeypatch.context() as patch:
+            rendered = calls(patch, tok, "render")
+            sample.chat_prompt(tok, chat(*["the cat"] * turns), 64)
+        counts.append(len(rendered))
+    assert counts[0] == counts[1]
+
+
+def test_a_prompt_that_ends_in_a_space_continues_as_it_would_without(trained, capsys):
+    for prompt in ("the owl sat.", "the owl sat. "):
+        flags = ["--prompt", prompt, "--temperature", "0", "--max-tokens", "5"]
+        sample.main(["--ckpt", str(trained / "runs/base/ckpt_final.pt"), *flags])
+    without, with_space = capsys.readouterr().out.splitlines()[:2]
+    assert without.startswith("the owl sat. ") and with_space == without
+
+
+@pytest.mark.parametrize(
+    "flags", ["--top-p 1e-50", "--repetition-penalty 1e-40", "--temperature 1e39 --min-tokens 5", "--min-tokens 300"]
+)
+def test_an_extreme_number_gives_a_result_or_is_refused(flags, trained):
+    with contextlib.suppress(UserError):
+        sample.main(["--ckpt", str(trained / "runs/chat/ckpt_final.pt"), "--prompt", "the owl", *flags.split()])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        *(f"sample.load({path})" for path in ["None", "3", "'.'", "'text.txt'", "'nope.pt'", "[ckpt]"]),
+        *(f"sample.load(ckpt, {device})" for device in ["'tpu'", "'cuda:99'", "7"]),
+        *(f"Sampling({one})" for one in ["0", "2.5", "None", "'9'", "temperature=-1", "temperature=float('nan')"]),
+        *(f"Sampling({one})" for one in ["top_p=0", "top_p=2", "top_k=-1", "seed='a'", "repetition_penalty=0"]),
+        *(f"sample.complete(model, tok, {prompt})" for prompt in ["None", "3", "[]", "[1, 2]", "['hi']", "b'hi'"]),
+        *(f"sample.complete(model, tok, {prompt})" for prompt in ["chat('a')[0]", "chat(None)", "[{'content': 'a'}]"]),
+        *(f"sample.complete({some})" for some in ["tok, model, 'a'", "ckpt, tok, 'a'", "model, None, 'a'"]),
+        *(f"sample.complete(model, tok, 'a', {how})" for how in ["20", "{'temperature': 0}", "Sampling"]),
+        *(f"sample.attention_maps(model, {ids})" for ids in ["'hi'", "[]", "[[1]]", "[-1]", "[9999]", "[1] * 999"]),
+        "sample.attention_maps(tok, [1])",
+    ],
+)
+def test_a_mistaken_call_from_python_is_named(call, trained, tok):
+    names = {"model": random_model(vocab=len(tok), depth=1), "tok": tok, "ckpt": trained / "runs/chat/ckpt_final.pt"}
+    with pytest.raises(UserError):
+        eval(call, globals() | names)
+
+
+def test_a_device_may_be_named_as_torch_does(trained):
+    assert sample.load(trained / "runs/chat/ckpt_final.pt", torch.device("cpu"))[0].embed.weight.is_cpu
+
+
+@pytest.mark.parametrize(("name", "head"), [("p.txt", ""), ("p.csv", "question\n")])
+@pytest.mark.parametrize("run", ["chat", "base"])
+def test_a_file_of_prompts_gets_in_order_the_replies_that_each_gets_alone(name, head, run, trained, capsys):
+    prompts = ["the owl flew over the hill", "a dog", "the cat", "語", "a dog"]
+    Path(name).write_text(head + "\n".join(prompts), encoding="utf-8")
+    ckpt, how = trained / f"runs/{run}/ckpt_final.pt", Sampling(max_tokens=12, temperature=0)
+    sample.main(["--ckpt", str(ckpt), "--prompts", name, "--temperature", "0", "--max-tokens", "12"])
+    model, tok = sample.load(ckpt)
+    alone = [sample.complete(model, tok, chat(text) if run == "chat" else text, how) for text in prompts]
+    expected = [{"prompt": text, "reply": reply} for text, reply in zip(prompts, alone, strict=True)]
+    assert [json.loads(line) for line in capsys.readouterr().out.splitlines()] == expected

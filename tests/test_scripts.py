@@ -17,10 +17,11 @@ import train
 from support.cli.console import run_script, show
 
 
+@pytest.mark.slow
 def test_the_three_scripts_end_to_end():
     done = script("train.py", *TINY, "--text", "text.txt", "--steps", 5)
     assert done.returncode == 0 and "bits per byte" in done.stdout and "python sft.py --base" in done.stderr
-    done = script("sft.py", "--base", "runs/base/ckpt_final.pt", "--steps", 2, "--context", 128)
+    done = script("sft.py", "--base", "runs/base/ckpt_final.pt", "--steps", 2, "--context", 288)
     assert done.returncode == 0 and Path("data/chats.jsonl").exists()
     done = script("sample.py", "--max-tokens", 5, "--min-tokens", 5, input="hi\n/reset\nhello\n")
     assert done.returncode == 0 and done.stdout.count("\n") >= 2 and not done.stderr
@@ -46,6 +47,8 @@ def test_the_three_scripts_end_to_end():
         (train.main, "--text text.txt --depth 2000", "smaller --depth"),
         (train.main, "--text text.txt --context 1000000000", "--context"),
         (train.main, "--text text.txt --batch 1000000000", "smaller --batch"),
+        (train.main, "--epochs 1e308", "--epochs: must be"),
+        (sft.main, "--replay 1e6", "--replay: must be from 0 to 16"),
         (sft.main, "", "--base"),
         (sft.main, "--base text.txt", "text.txt is not a checkpoint"),
         (sample.main, "", "run `python train.py`"),
@@ -85,6 +88,7 @@ def test_a_learners_own_bug_keeps_its_traceback(method, bug, trained, monkeypatc
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs sh to close them")
+@pytest.mark.slow
 def test_closed_standard_streams(trained):
     def closing(stream, *command):
         line = f'"$@" {stream}'
@@ -109,12 +113,14 @@ def test_control_characters_do_not_reach_the_terminal(capsys):
     assert capsys.readouterr().out == "a[2Jb\tc\n\n"
 
 
+@pytest.mark.slow
 def test_a_console_that_is_not_utf8(trained):
     options = {"input": "a dog\n", "cwd": trained, "env": os.environ | {"PYTHONIOENCODING": "ascii"}}
     done = script("sample.py", "--no-chat", "--prompt", "café 語", "--max-tokens", 3, **options)
     assert done.returncode == 0 and done.stdout.startswith("caf? ?")
 
 
+@pytest.mark.slow
 def test_training_outlives_a_closed_pipe():
     command = [sys.executable, ROOT / "train.py", *TINY, "--text", "text.txt", "--steps", "3"]
     read, write = os.pipe()

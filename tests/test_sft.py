@@ -1,29 +1,37 @@
+import io
 import random
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from conftest import TAUGHT, chat, log, prose, random_model, same_bits, weights, write_chats
-from support.runs.best import Best, Score
 from test_run import interrupted, names
 
 import sample
 import sft
-from model import Config
 from support import UserError
-from support.runs import checkpoint
+from support.machine import Machine
+from support.runs import checkpoint, fine_tuning
+from support.runs.outcome import Best, Score
 
 
 def examples(tok, chats):
     return [np.array(tok.render(c)) for c in chats]
 
 
-def split(chats, tok, val_chats=(), **settings):
-    job = SimpleNamespace(chats=chats, val_chats=list(val_chats), tok=tok, config=Config(context=32))
-    return sft.split(job, sft.Settings(context=32, **settings))[:2]
+@pytest.fixture
+def split(tok):
+    """The rows to train and to validate on that sft.py makes of some chats."""
+    model = random_model(vocab=len(tok), depth=1)
+    checkpoint.save(Path("base.pt"), model.config, model.state_dict(), tok, 0)
+
+    def rows(chats, val_chats=(), **settings):
+        settings["val_chats"] = [write_chats("v.jsonl", val_chats)] if val_chats else None
+        args = sft.Settings(base="base.pt", chats=[write_chats("c.jsonl", chats)], context=32, join=False, **settings)
+        return sft.make_rows(*fine_tuning.read_inputs(args, None, Machine("cpu")))[:2]
+
+    return rows
 
 
 def replies(rows, tok):
@@ -68,20 +76,22 @@ def test_the_context_grows_to_hold_the_chats(trained):
     assert checkpoint.read("runs/chat/ckpt_final.pt")["config"]["context"] > 96
 
 
-def test_long_chats_are_cut_after_a_reply_or_left_out_and_counted(tok, capsys):
+def test_long_chats_are_cut_after_a_reply_or_left_out_and_counted(split, tok, capsys):
     chats = [chat("a", "cat", prose(30), "dog"), chat(prose(30), "owl"), chat("a", "hill")]
-    assert sorted(replies(split(chats, tok)[0], tok)) == ["cat", "hill"]
-    assert "1 chats cut at a turn, 1 left out" in capsys.readouterr().err
-    with pytest.raises(ValueError, match="--context"):
-        split(chats[1:2], tok)
-    with pytest.raises(ValueError, match="--val-chats .* --context"):
-        split(chats, tok, chats[1:2])
+    with pytest.raises(UserError, match="(?s)2 of the 4 replies.*--context.*--allow-skips"):
+        split(chats)
+    assert sorted(replies(split(chats, allow_skips=True)[0], tok)) == ["cat", "hill"]
+    assert "2 of the 4 replies" in capsys.readouterr().err
+    with pytest.raises(UserError, match="--context"):
+        split(chats[1:2], allow_skips=True)
+    with pytest.raises(UserError, match="to validate on .* --context"):
+        split(chats[2:], chats[1:2])
 
 
 def test_five_chats_train_and_say_what_they_lack(trained, capsys):
     tune(trained, [chat(f"the {i}", "cat") for i in range(5)], "--epochs", 1, "--batch", 8)
     said = capsys.readouterr().err
-    assert "too few chats to validate" in said and "no chat has a second exchange" in said
+    assert "too few chats to validate" in said and "joined into conversations" in said
     assert len(log("runs/chat")) == 1 and log("runs/chat")[0]["loss"] > 0
 
 
@@ -89,12 +99,12 @@ def test_a_file_that_is_named_twice_counts_twice(trained, capsys):
     chats = write_chats("c.jsonl", TAUGHT)
     sft.main(["--base", str(trained / "runs/base/ckpt_final.pt"), "--chats", chats, chats, "--show"])
     out, err = capsys.readouterr()
-    assert "8 chats in" in err and any(f"<|assistant|>[{one[1]['content']}<|end|>]" in out for one in TAUGHT)
+    assert "8 chats, packed in" in err and any(f"<|assistant|>[{one[1]['content']}<|end|>]" in out for one in TAUGHT)
 
 
-def test_copies_stay_on_one_side_and_a_new_chat_moves_no_other(tok):
+def test_copies_stay_on_one_side_and_a_new_chat_moves_no_other(split, tok):
     def sides(chats):
-        return [set(replies(rows, tok)) - {"new"} for rows in split(chats, tok, val_frac=0.3)]
+        return [set(replies(rows, tok)) - {"new"} for rows in split(chats, val_frac=0.3)]
 
     chats = [chat("a", str(i)) for i in range(40)] * 10
     train, val = sides(chats)
@@ -118,15 +128,14 @@ def test_columns_a_system_text_and_one_chat_as_it_will_be_learned(trained, capsy
     sft.main([*flags, "--columns", "frage", "antwort", "--system", "be kind"])
     said = capsys.readouterr().err
     assert "<|system|>be kind<|end|><|user|>the cat<|end|><|assistant|>[sat<|end|>]" in said
-    assert ('--system "be kind"' if sys.platform == "win32" else "--system 'be kind'") in said
 
 
-def test_a_short_file_is_taught_whole_and_so_is_one_with_val_chats(tok):
+def test_a_short_file_is_taught_whole_and_so_is_one_with_val_chats(split, tok):
     chats = [chat("a", str(i)) for i in range(600)]
-    train, val = split(chats[:100], tok)
+    train, val = split(chats[:100])
     assert len(replies(train, tok)) == 100 and val is None
-    assert 5 < len(replies(split(chats, tok)[1], tok)) < 40
-    train, val = split(chats, tok, [chat("the", "owl")])
+    assert 5 < len(replies(split(chats)[1], tok)) < 40
+    train, val = split(chats, [chat("the", "owl")])
     assert len(replies(train, tok)) == 600 and replies(val, tok) == ["owl"]
 
 
@@ -147,7 +156,8 @@ def test_the_run_ends_with_replies_and_keeps_the_checkpoint_that_validated_best(
     assert held.startswith("held out: the hill\nreply: ") and "wanted:   sat on the moon" in held
     assert first == "taught:   the cat\nreply:    sat on the mat" and "flew under the moon" in second
 
-    tune(trained, TAUGHT[:2], "--val-chats", "c.jsonl", "--steps", 8, "--eval-every", 4)  # this one only gets better
+    val = write_chats("v.jsonl", [chat("cat", "sat on the mat")])
+    tune(trained, TAUGHT[:2], "--val-chats", val, "--steps", 8, "--eval-every", 4)  # this one only gets better
     assert "better earlier" not in capsys.readouterr().err and "ckpt_best_val.pt" not in names("runs/chat")
     assert "ckpt_best_val.pt" in names("runs/chat/previous-1")
 
@@ -175,3 +185,55 @@ def test_minutes_set_the_steps_and_the_timing_leaves_no_trace(trained, capsys):
 def test_more_minutes_than_are_needed_end_early(trained, capsys):
     tune(trained, TAUGHT, "--minutes", 2)
     assert len(log("runs/chat")) == 120 and "end early" in capsys.readouterr().err
+
+
+def singles(count):
+    """Single exchanges of many lengths. A third have no system text, and the others one of two."""
+    systems = [[], [{"role": "system", "content": "cat"}], [{"role": "system", "content": "owl"}]]
+    return [systems[i % 3] + chat(f"{i}" + " the" * (i % 7), f"{i}") for i in range(count)]
+
+
+def joined(chats, tok):
+    return sft.joined_rows(chats, [len(tok.render(one)[0]) for one in chats], tok, sft.Settings(context=64))
+
+
+def test_each_exchange_is_joined_once_before_any_comes_again(tok):
+    rows, seen, orders = joined(singles(40), tok), [], set()
+    for number in range(20 * rows.size):
+        batch = rows.take(np.array([number]))
+        seen += tok.decode(batch["y"][batch["loss_mask"] == 1]).split("<|end|>")[:-1]
+    for epoch in range(len(seen) // 40):
+        orders.add(order := tuple(seen[40 * epoch : 40 * (epoch + 1)]))
+        assert sorted(map(int, order)) == list(range(40))
+    assert len(orders) > 15
+
+
+def test_joining_mixes_no_system_texts_and_leaves_a_conversation_alone():
+    chats = [*singles(60), TAUGHT[0]]
+    found = sft.join_at_random(chats, [10] * len(chats), 50, np.random.default_rng(0))
+    assert TAUGHT[0] in found and len(found) < 30 and max(len(one) // 2 for one in found) == 5
+    for one in (one for one in found if one != TAUGHT[0]):
+        system, turns = one[: len(one) % 2], one[len(one) % 2 :]
+        assert all(system + turns[i : i + 2] in chats for i in range(0, len(turns), 2))
+
+
+def test_joined_conversations_in_one_row_do_not_see_each_other(tok):
+    model, rows = random_model(vocab=len(tok)), joined(singles(20), tok)
+    batch = rows.take(np.arange(rows.size))
+    logits = model(batch["x"], segments=batch["segments"])[0]
+    assert batch["segments"].max() > 1
+    for x, segments, row in zip(batch["x"], batch["segments"], logits, strict=True):
+        for inside in (segments == segment for segment in range(1, segments.max() + 1)):
+            assert (x[inside] == tok["<|endoftext|>"]).nonzero().tolist() == [[0]]
+            torch.testing.assert_close(row[inside], model(x[inside][None])[0][0], atol=1e-4, rtol=1e-4)
+
+
+def test_single_exchanges_come_back_in_one_conversation_without_the_system_flag(trained, monkeypatch, capsys):
+    faq = [turns[:2] for turns in TAUGHT]
+    tune(trained, faq, "--system", "be a kind owl", "--steps", 80, "--batch", 2, "--context", 96)
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(question["content"] for question, _ in faq)))
+    capsys.readouterr()
+    sample.main(["--temperature", "0"])
+    assert capsys.readouterr().out.splitlines() == [answer["content"] for _, answer in faq]
+    _, tok = sample.load("runs/chat/ckpt_final.pt")
+    assert "<|system|>be a kind owl<|end|>" in tok.decode(sample.chat_prompt(tok, chat("a"), 96))

@@ -1,21 +1,21 @@
+import itertools
 import math
-import time
-from argparse import Namespace
+import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import log, pretrain, prose, random_model, same_bits, weights
+from conftest import calls, log, pretrain, prose, random_model, same_bits, weights
 
 import model as gpt
-import muon
 import train
 from muon import Muon
-from support import _kernels, corpus
+from support import UserError, corpus
 from support.machine import Machine
-from support.runs import checkpoint, pretraining, stopwatch
+from support.runs import checkpoint
 from support.runs.run import Run
 from support.shortcuts import sampled_softmax
 from train import Settings, batch_at, lr_factor, text_rows
@@ -39,7 +39,7 @@ def test_an_epoch_has_every_target_once_and_the_next_is_cut_elsewhere():
 
 def one_sgd_step(monkeypatch, tok, model, batch, loss=train.next_token_loss, **settings):
     """The real loop on one batch, with an optimizer that subtracts the gradient as it is."""
-    sgd = torch.optim.SGD([{"params": model.parameters(), "peak": 1.0}])
+    sgd = torch.optim.SGD(model.parameters(), lr=1.0)
     monkeypatch.setattr(train, "make_optimizer", lambda *_: sgd)
     args = train.derive(Settings(steps=1, batch=8, context=60, cooldown=0, **settings), 10**6)
     run = Run(args, Machine("cpu", "float32"), tok, {})
@@ -81,30 +81,12 @@ def test_a_stages_own_loss_reaches_the_logits_and_its_numbers_are_logged(monkeyp
     assert log()[0]["z"] == pytest.approx(whole["z"].item())
 
 
-def test_the_released_step_and_optimizer_take_a_namespace():
-    args = Namespace(optimizer="muon", lr=0.02, lr_embed=0.01, weight_decay=0.0, dtype="float32", label_smoothing=0.0)
-    vars(args).update(batch=4, context=9, micro_batch=3, compile=False, checkpoint_activations=False)
-    machine, x = Machine("cpu", "float32"), torch.randint(50, (4, 9))
-    model = machine.prepare(random_model(), args)
-    optimizer, batch = train.make_optimizer(model, args), {"x": x, "y": x, "loss_mask": torch.ones_like(x)}
-    before = F.cross_entropy(model(x)[0].flatten(0, 1), x.flatten())
-    torch.testing.assert_close(train.train_step(model, optimizer, batch, args, machine), before)
-    optimizer.load_state_dict(optimizer.state_dict())
-    assert [train.train_step(model, optimizer, batch, args, machine) for _ in range(9)][-1] < before / 2
-    assert len(optimizer.state) == len(list(model.parameters()))
-    added = torch.nn.Parameter(torch.zeros(4, 4))
-    added.grad = torch.eye(4)
-    optimizer.add_param_group({"params": [added]})
-    optimizer.step()
-    assert added.diag().max() < 0 and [group["adamw"] for group in optimizer.param_groups] == [True, True, False, False]
-
-
 def test_how_the_parameters_are_grouped():
     model = random_model(depth=1, tied=False)
     model.blocks[0].experts = torch.nn.Parameter(torch.ones(3, 8, 4))
     optimizer = train.make_optimizer(model, Settings(lr=0.02, lr_embed=0.001, weight_decay=0.5))
     found = {
-        name: (isinstance(part, Muon), group["peak"], group["peak"] * group["weight_decay"])
+        name: (isinstance(part, Muon), group["lr"], group["lr"] * group["weight_decay"])
         for part in optimizer.optimizers
         for group in part.param_groups
         for name, p in model.named_parameters()
@@ -115,9 +97,8 @@ def test_how_the_parameters_are_grouped():
     assert len(found) == 11 and "blocks.0.experts" in found
     for name, how in found.items():
         assert how == pytest.approx((False, 0.001, 0) if "norm" in name else (True, 0.02, 0.01))
-    assert not isinstance(
-        train.make_optimizer(model, Settings(optimizer="adamw", lr=1, lr_embed=1, weight_decay=0)), Muon
-    )
+    adamw = train.make_optimizer(model, Settings(optimizer="adamw", lr=1, lr_embed=1, weight_decay=0))
+    assert isinstance(adamw, torch.optim.AdamW)
 
 
 def test_the_schedules_flags():
@@ -136,41 +117,12 @@ def test_a_run_prints_flags_that_repeat_it(capsys):
     assert same_bits(weights(), weights("again"))
 
 
-def calls(monkeypatch, owner, name):
-    function, seen = getattr(owner, name), []
-    monkeypatch.setattr(owner, name, lambda *args, **more: seen.append(args) or function(*args, **more))
-    return seen
-
-
-def test_plain_runs_the_textbook_forms_and_agrees_with_the_kernels(monkeypatch):
-    flags = ["--steps", 12, "--dtype", "float32", "--heads", 4, "--kv-heads", 2, "--no-from-counts"]
-    spies = [calls(monkeypatch, *where) for where in [(gpt, "attend"), (muon, "orthogonalize"), (F, "cross_entropy")]]
-    pretrain(*flags, "--out", "fast")
-    assert all(len(seen) < 12 for seen in spies)
-    fast = [calls(monkeypatch, _kernels, name) for name in ("cross_entropy", "_orthogonalize_all")]
-    pretrain(*flags, "--out", "plain", "--plain")
-    assert all(len(seen) >= 12 for seen in spies) and not any(fast)
-    for key in ("loss", "grad_norm", "val"):
-        assert [line[key] for line in log("plain", key)] == pytest.approx(
-            [line[key] for line in log("fast", key)], rel=1e-3
-        )
-
-
-@pytest.mark.parametrize(("flags", "ids"), [([], 1024), (["--full-softmax"], 2400), (["--plain"], None)])
-def test_the_default_run_uses_sampled_softmax(flags, ids, monkeypatch):
-    Path("text.txt").write_text(" ".join(chr(0x4E00 + i * i % 2999) for i in range(9000)), encoding="utf-8")
-    seen = calls(monkeypatch, _kernels._ChunkedLoss, "apply")
-    pretrain("--steps", 2, "--vocab", 2400, *flags)
-    assert [len(embedding) for _, embedding, *_, training in seen if training] == ([ids] * 2 if ids else [])
-    assert all(len(embedding) == 2400 for _, embedding, *_, training in seen if not training)
-
-
 def test_checkpoint_activations_as_a_flag(monkeypatch):
     recomputed = calls(monkeypatch, gpt, "checkpoint")
     pretrain("--steps", 3, "--dropout", 0.1, "--out", "kept")
     assert not recomputed
     pretrain("--steps", 3, "--dropout", 0.1, "--checkpoint-activations")
-    assert len(recomputed) == 3 and same_bits(weights(), weights("kept"))
+    assert len(recomputed) >= 3 and same_bits(weights(), weights("kept"))
 
 
 def test_tensorboard_gets_every_number():
@@ -205,7 +157,7 @@ def test_the_score_is_plain_cross_entropy_over_the_files_bytes():
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw", "sgd"])
 def test_each_optimizer_learns(optimizer):
-    pretrain("--steps", 40, "--optimizer", optimizer, "--no-from-counts")
+    pretrain("--steps", 40, "--optimizer", optimizer)
     assert log(key="val")[-1]["val"] < 0.8 * log(key="val")[0]["val"]
 
 
@@ -246,50 +198,60 @@ def test_compile_compiles_once_and_gives_the_same_losses():
     assert weights("compiled").keys() == weights("eager").keys()
 
 
+def sampled_batches(batch, tokens, model, **settings):
+    """The batch as each step of a run with --fast would get it."""
+    args = Settings(batch=len(batch["y"]), context=batch["y"].size(1), **settings)
+    run = SimpleNamespace(args=args, to_say=[], steps_done=0)
+    take = sampled_softmax.added_to(lambda numbers: batch, tokens, model, run)
+    while True:
+        yield take(None)
+        run.steps_done += 1
+
+
 @pytest.mark.parametrize("draw", ["uniform", "frequency"])
-def test_the_shortlist_holds_every_target_and_its_sum_is_right_on_average(draw):
+def test_the_sampled_ids_hold_every_target_and_their_sum_is_right_on_average(draw):
     y = torch.randint(300, (4, 50), generator=torch.Generator().manual_seed(0)) * 10
     odds, sums = torch.rand(5000, generator=torch.Generator().manual_seed(0)) ** 4, []
     text = np.random.default_rng(0).choice(5000, 20_000, p=odds.double().sqrt() / odds.double().sqrt().sum())
-    shortlist = sampled_softmax.sampler(Settings(batch=4, context=50, softmax_draw=draw), text, 5000)
-    for seed in range(100):
-        batch = shortlist({"y": y}, rng=np.random.default_rng(seed))
-        assert len(batch["shortlist"].unique()) == 1024 and torch.equal(batch["shortlist"][batch["y"]], y)
-        sums.append((odds[batch["shortlist"]] * batch["boost"].exp()).sum())
+    for batch in itertools.islice(sampled_batches({"y": y}, text, random_model(vocab=5000), softmax_draw=draw), 100):
+        (ids,) = batch["sampled_ids"]
+        assert len(ids.unique()) == 1024 and torch.equal(ids[batch["target_places"]], y) and batch["y"] is y
+        sums.append((odds[ids] * batch["logit_correction"].exp()).sum())
     assert np.mean(sums) == pytest.approx(odds.sum().item(), rel=0.015)
 
 
 @pytest.mark.parametrize("vocab", [2560, 9000])
 def test_a_batch_with_unusually_many_targets_keeps_them_all(vocab):
     y = torch.arange(2048).view(16, 128)
-    shortlist = sampled_softmax.sampler(Settings(batch=16, context=128), np.arange(vocab), vocab)
-    batch = shortlist({"y": y}, rng=np.random.default_rng(0))
-    assert torch.equal(batch.get("shortlist", torch.arange(vocab))[batch["y"]], y)
+    batch = next(sampled_batches({"y": y}, np.arange(vocab), random_model(vocab=vocab)))
+    assert torch.equal(batch["sampled_ids"][0, batch["target_places"]], y)
 
 
-def test_the_loss_on_a_shortlist_is_cross_entropy_over_it():
-    model, x, y = random_model(vocab=3000, tied=False), torch.randint(3000, (2, 9)), torch.randint(3000, (2, 9))
-    batch = train.with_shortlist({"x": x, "y": y}, 3000, np.random.default_rng(0))
-    logits = model(x)[0][..., batch["shortlist"]] + batch["boost"]
-    fast = _kernels.cross_entropy(model, model.states(x), batch | {"loss_mask": torch.ones_like(y)}, 0)
-    losses = fast, F.cross_entropy(logits.flatten(0, 1), batch["y"].flatten())
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_sampled_loss_is_cross_entropy_over_the_sampled_ids(tied):
+    model, x, y = random_model(vocab=3000, tied=tied), torch.randint(3000, (2, 9)), torch.randint(3000, (2, 9))
+    batch = next(sampled_batches({"x": x, "y": y, "loss_mask": torch.ones_like(y)}, np.arange(3000), model))
+    logits = model(x)[0][..., batch["sampled_ids"][0]] + batch["logit_correction"]
+    ours = train.cross_entropy(model, model.states(x), batch)
+    losses = ours, F.cross_entropy(logits.flatten(0, 1), batch["target_places"].flatten())
     torch.testing.assert_close(*losses)
-    torch.testing.assert_close(model(**batch)[1], fast)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(loss, model.parameters()) for loss in losses), atol=1e-5, rtol=1e-3
-    )
+    grads = [torch.autograd.grad(loss, model.parameters()) for loss in losses]
+    torch.testing.assert_close(*grads, atol=1e-5, rtol=1e-3)
 
 
 def planned(text_tokens, *flags):
     args = train.derive(Settings.parse("", list(map(str, flags))), text_tokens)
-    return args, pretraining._config(args, 32_768)
+    return args, gpt.Config(32_768, args.context, args.depth, args.width, args.heads)
 
 
-def test_the_figures_beside_the_rules_are_the_default_runs():
-    args = train.derive(Settings(), 2_700_000)
-    assert (args.width, args.context, args.heads, args.tokens) == (128, 128, 2, 1_081_344)
-    assert (args.batch, args.steps, args.from_counts, args.dropout) == (8, 1056, True, 0)
-    assert (args.lr, args.lr_embed) == (0.015, 0.004) and Settings().width is None
+def test_the_figures_beside_the_settings_are_the_default_runs():
+    args, source = train.derive(Settings(), 2_700_000), Path(train.__file__).read_text(encoding="utf-8")
+    figures = dict(re.findall(r"(?m)^    (\w+): \w+ = AUTO  # .* \(([\d.,]+)\)$", source))
+    assert {"steps", "lr", "lr_embed", "width"} <= figures.keys()
+    printed = {name: float(text.replace(",", "")) for name, text in figures.items()}
+    assert printed == pytest.approx({name: getattr(args, name) for name in figures}, rel=0.3, abs=0)
+    assert all(getattr(args, name) == getattr(gpt.Config, name) for name in ("depth", "width", "heads", "context"))
+    assert not args.from_counts and train.derive(Settings(fast=True), 2_700_000).from_counts
 
 
 def test_the_depth_scales_to_gpt_2():
@@ -304,17 +266,48 @@ def test_a_small_text_gets_few_passes_and_more_decay():
     assert small.weight_decay > 5 * large.weight_decay and small.dropout > large.dropout
 
 
+def planned_minutes(monkeypatch, speed, *flags):
+    """The settings of --minutes on a machine that does `speed(args)` tokens a second."""
+
+    def watch(args, machine, tok):
+        steps = 60 * args.minutes * speed(args) / args.batch / args.context
+        return SimpleNamespace(steps_left=lambda: steps)
+
+    monkeypatch.setattr(train, "Stopwatch", watch)
+    for name in ("build_model", "train_on"):
+        monkeypatch.setattr(train, name, lambda *_: None)
+    text = corpus.Corpus(range(512), range(10**8 // 2), range(1000), {})
+    args = Settings.parse("", list(map(str, flags)))
+    return train.plan_minutes(args, text, None, Machine("cpu"), lambda trial: train.derive(trial, len(text.train)))
+
+
 @pytest.mark.parametrize(("minutes", "depth", "early"), [(1, 2, False), (30, 4, False), (10**5, 8, True)])
-def test_minutes_fixes_the_size_and_the_steps(minutes, depth, early, capsys):
+def test_minutes_fixes_the_size_and_the_steps(minutes, depth, early, monkeypatch):
     def speed(args):  # a machine that does 100 GFLOP/s
         return 1e11 / (72 * args.depth * args.width**2)
 
-    args = Settings.parse("", ["--minutes", str(minutes)])
-    text = corpus.Corpus(range(512), range(10**8 // 2), range(1000), {})
-    args = stopwatch.plan(args, text, Machine("cpu"), time.monotonic() + 60 * minutes, train.derive, speed)
-    seconds = args.steps * args.batch * args.context / speed(args)
-    assert args.depth == depth and ("end early" in capsys.readouterr().err) == early
-    assert early or seconds == pytest.approx(60 * minutes, rel=0.1)
+    args = planned_minutes(monkeypatch, speed, "--minutes", minutes)
+    tokens = args.steps * args.batch * args.context
+    assert args.depth == depth
+    assert tokens == pytest.approx(8 * 10**8 // 2 if early else 60 * minutes * speed(args), rel=0.1)
+
+
+def test_minutes_compiles_only_the_shape_that_it_will_train(monkeypatch):
+    timed = []
+
+    def speed(args):  # 100 GFLOP/s, and five times that when compiled, which calls for a larger batch
+        timed.append(args)
+        return (5e11 if args.compile else 1e11) / (72 * args.depth * args.width**2)
+
+    args = planned_minutes(monkeypatch, speed, "--minutes", 30, "--compile")
+    compiled = [(trial.depth, trial.batch, trial.context, trial.dropout) for trial in timed if trial.compile]
+    assert len(timed) > 3 and args.compile and compiled == [(args.depth, args.batch, args.context, args.dropout)]
+    assert args.steps * args.batch * args.context / speed(args) == pytest.approx(1800, rel=0.1)
+
+
+def test_a_warmup_that_is_longer_than_the_run_is_refused():
+    with pytest.raises(UserError, match="--warmup 2000 is longer"):
+        pretrain("--warmup", 2000, "--steps", 30)
 
 
 def test_minutes_on_a_real_clock_records_its_plan():

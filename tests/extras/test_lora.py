@@ -3,13 +3,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, TAUGHT, chat, log, prose, random_model, same_bits, weights, write_chats
+from conftest import ROOT, TAUGHT, calls, chat, log, prose, random_model, same_bits, weights, write_chats
 from test_from_hf import imported, their_model
 from test_machine import assert_same_run, finish, torchrun
 from test_model import ids
 from test_run import curve, interrupted
 from test_to_hf import exported
 
+import sft
 from extras import lora
 from support import UserError
 from support.runs import checkpoint
@@ -66,28 +67,33 @@ def test_a_resumed_run_ends_on_the_same_bits(flags, monkeypatch):
     assert not same_bits(checkpoint.load("runs/lora/ckpt_000003.pt")[0].state_dict(), torch.load("base.pt")["model"])
     Path("base.pt").rename("kept.pt")
     shutil.copy("whole/ckpt_final.pt", "base.pt")
-    with pytest.raises(UserError, match="--base .* has changed"):
+    with pytest.raises(UserError, match=r"base\.pt has changed"):
         lora.main(["--resume"])
-    Path("kept.pt").replace("base.pt")
-    lora.main(["--resume"])
+    Path("base.pt").unlink()
+    lora.main(["--resume", "--base", "kept.pt"])
     assert same_bits(weights("whole"), weights("runs/lora")) and curve("whole") == curve("runs/lora")
 
 
 def test_an_imported_model_trains_and_exports(monkeypatch):
     their_model("Qwen3", tie_word_embeddings=True)
-    before, trained = imported()[0], []
-    fit = lora.fit
-    monkeypatch.setattr(lora, "fit", lambda model, *rest, loss: (fit(model, *rest, loss=loss), trained.append(model)))
+    before = imported()[0]
+    fitted = calls(monkeypatch, sft, "fit")
     lora.main(["--base", "model.pt", "--chats", write_chats("c.jsonl", TAUGHT), "--steps", "3", "--lr", "0.01"])
     shutil.copy("runs/lora/ckpt_final.pt", "model.pt")
     x = ids(2, 30)
-    unmerged = trained[0].cpu()(x)[0]
+    unmerged = fitted[0][0].cpu()(x)[0]
     torch.testing.assert_close(exported()[0](x).logits, unmerged, atol=1e-4, rtol=1e-4)
     assert not torch.allclose(before(x)[0], unmerged, atol=0.01)
 
 
 @pytest.mark.parametrize(
-    ("more", "says"), [("--rank 0", "--rank"), ("--lr-embed 0.1", "does not apply"), ("--context 3", "--context")]
+    ("more", "says"),
+    [
+        ("--rank 0", "--rank"),
+        ("--rank 100000", "above the model's width"),
+        ("--lr-embed 0.1", "does not apply"),
+        ("--context 3", "--context"),
+    ],
 )
 def test_mistakes_are_named(flags, more, says):
     with pytest.raises(UserError, match=says):

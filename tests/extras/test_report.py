@@ -47,7 +47,6 @@ def test_each_lesson_is_marked_on_its_own(capsys):
 
 
 def test_batched_replies_are_those_of_sample(tok, monkeypatch):
-    monkeypatch.setattr(report, "_AT_ONCE", 2)
     monkeypatch.setattr(report, "_LONGEST_REPLY", 20)
     model = random_model(vocab=len(tok)).eval()
     chats = [chat(text) for text in ("the cat", "the dog", "a bird flew over", "the owl")] + [TAUGHT[0][:3]]

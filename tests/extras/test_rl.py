@@ -1,18 +1,21 @@
+import re
 import shutil
 import statistics
 from pathlib import Path
+from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from conftest import ROOT, chat, log, prose, random_model, same_bits, weights, write_chats
 from test_from_hf import imported, their_model
 from test_machine import assert_same_run, finish, torchrun
+from test_relm import random_relm
 from test_run import curve, interrupted
 
-from extras import _rollouts, relm, rl
+from extras import lora, rl
 from extras.shared import post_training
 from support import UserError
+from support.machine import Machine
 from support.runs import checkpoint
 
 HEADER = "def reward(question, reply, answer):\n    "
@@ -31,37 +34,52 @@ def flags(trained):
     return [*given.split(), "--chats", chats, "--reward", write_reward()]
 
 
-def sampled(tok, temperature=1.0):
+POINTS = torch.rand(3, 3, 7, generator=torch.Generator().manual_seed(0))
+
+
+def sampled(tok, temperature=1.0, make=random_model):
     """Three replies to each of three prompts of different lengths, from a model that often stops."""
-    model = random_model(vocab=len(tok), tied=False, kv_heads=2)
-    model.unembed.weight.data[list(tok.markers.values())] *= 2.5
+    model, texts = make(vocab=len(tok)), []
+    (model.unembed or model.embed).weight.data[list(tok.markers.values())] *= 2.5
     prompts = [tok.render(chat(text), prompt=True)[0] for text in ("a", "the cat sat on the mat", "an owl")]
-    batch = _rollouts.prompt_rows([_rollouts.Task(ids, "", "", None) for ids in prompts], 3, 7, 0).take(np.arange(3))
-    return model, prompts, batch, *_rollouts.roll_out(model, tok, batch, temperature)
+    args = rl.Settings(group=3, max_tokens=7, temperature=temperature)
+    run, tasks = (
+        SimpleNamespace(args=args, tok=tok, machine=Machine("cpu", "float32")),
+        [post_training.Task(ids, "", "", None) for ids in prompts],
+    )
+    batch = rl.attempt(model, tasks, lambda question, reply, answer: texts.append(reply) or 0.0, run, POINTS)
+    replies = [
+        ids[mask == 1]
+        for ids, mask in zip(batch["reply"].flatten(0, 1), batch["reply_mask"].flatten(0, 1), strict=True)
+    ]
+    return model, prompts, batch, replies, texts
 
 
 @pytest.mark.parametrize("temperature", [0, 0.7])
 def test_a_batch_of_prompts_gets_the_replies_that_each_gets_alone(tok, temperature):
     model, prompts, batch, replies, texts = sampled(tok, temperature)
-    for row, points in enumerate(batch["points"].flatten(0, 1)):
+    for row, points in enumerate(POINTS.flatten(0, 1)):
         reply = []
         while len(reply) < 7 and not set(reply) & set(tok.markers.values()):
             logits = model(torch.tensor([prompts[row // 3] + reply]))[0][0, -1]
-            below = (logits / (temperature or 1)).softmax(-1).cumsum(-1) < points[len(reply)]
+            below = (logits / (temperature or 1)).softmax(-1).cumsum(-1) < 1 - points[len(reply)]
             reply.append(int(below.sum() if temperature else logits.argmax()))
-        assert replies["y"][row][replies["loss_mask"][row]].tolist() == reply
-        assert texts[row // 3][row % 3] == tok.decode(t for t in reply if t not in tok.markers.values())
-    lengths = replies["loss_mask"].sum(-1)
+        assert replies[row].tolist() == reply
+        assert texts[row] == tok.decode(t for t in reply if t not in tok.markers.values())
+    lengths = batch["reply_mask"].sum(-1)
     assert model.training and (not temperature or lengths.min() < lengths.max() == 7)
 
 
-@pytest.mark.parametrize("kl", [0, 0.5])
-def test_the_gradient_is_that_of_the_papers_clipped_objective(tok, kl):
-    model, prompts, _, replies, _ = sampled(tok)
+@pytest.mark.parametrize(
+    ("make", "kl", "recomputed"),
+    [(random_model, 0, False), (random_model, 0.5, False), (random_model, 0.5, True), (random_relm, 0, False)],
+)
+def test_the_gradient_is_that_of_the_papers_clipped_objective(tok, make, kl, recomputed):
+    model, prompts, batch, replies, _ = sampled(tok, make=make)
     reference, rewards = random_model(1, vocab=len(tok)), [[1, 0, 0], [2, 2, 2], [0.5, -1, 3]]
     objective = divergence = 0
     for row in range(9):
-        prompt, group, reply = prompts[row // 3], rewards[row // 3], replies["y"][row][replies["loss_mask"][row]]
+        prompt, group, reply = prompts[row // 3], rewards[row // 3], replies[row]
         advantage = (group[row % 3] - statistics.mean(group)) / (statistics.stdev(group) or 1)
         ids = torch.tensor([prompt + reply.tolist()])
         p, p_reference = (
@@ -72,7 +90,8 @@ def test_the_gradient_is_that_of_the_papers_clipped_objective(tok, kl):
         objective, divergence = objective + (gain - kl * penalty).mean() / 9, divergence + penalty.mean().item() / 9
     wanted = torch.autograd.grad(-objective, list(model.parameters()))
     args = rl.Settings(kl=kl, temperature=2)
-    got = rl.grpo_loss(model, replies, torch.tensor(rewards), args, reference if kl else None)
+    model.checkpoint_activations = recomputed
+    got = rl.grpo_loss(model, batch | {"rewards": torch.tensor(rewards)}, args, reference if kl else None)
     got["loss"].backward()
     torch.testing.assert_close([p.grad for p in model.parameters()], list(wanted), atol=1e-5, rtol=1e-3)
     assert (got["reward"].item(), got["equal"].item()) == pytest.approx((9.5 / 9, 1 / 3))
@@ -81,8 +100,8 @@ def test_the_gradient_is_that_of_the_papers_clipped_objective(tok, kl):
 
 def test_sampling_in_mixed_precision_leaves_every_weight_its_gradient(tok):
     with torch.autocast("cpu", torch.bfloat16):
-        model, _, _, replies, _ = sampled(tok)
-        loss = rl.grpo_loss(model, replies, torch.eye(3), rl.Settings(), None)["loss"]
+        model, _, batch, _, _ = sampled(tok)
+        loss = rl.grpo_loss(model, batch | {"rewards": torch.eye(3)}, rl.Settings())["loss"]
     loss.backward()
     assert all(p.grad is not None and p.grad.any() for p in model.parameters())
 
@@ -92,11 +111,44 @@ def test_advantages_by_hand():
     assert not rl.advantages(torch.linspace(0.1, 99, 50)[:, None].repeat(1, 7)).any()
 
 
-def test_a_task_is_the_last_reply_and_all_before_it(tok):
-    args = rl.Settings(max_tokens=8, val_frac=0)
-    (task,), _, context = post_training.split_tasks([chat("a", "cat", "the", "owl", "and")], tok, args, 64)
-    assert task[:3] == (tok.render(chat("a", "cat", "the"), prompt=True)[0], "the", "owl")
-    assert context == len(task.prompt) + 8 and tok.decode(task.example[0][task.example[1] == 1]) == "owl<|end|>"
+def test_a_task_is_its_prompt_with_room_for_a_reply(tok):
+    start, prompt = checkpoint.Start(random_model(), tok, {"for_resuming": {}}), chat("a", "cat", "the")
+    prompt[1]["weight"] = 0
+    (task,), _, args = post_training.split_tasks([(prompt, "owl")], [], 8, 4, rl.Settings(), start, Machine("cpu"))
+    assert task[:3] == (tok.render(prompt, prompt=True)[0], "the", "owl")
+    assert args.context == len(task.prompt) + 8 and tok.decode(task.example[0][task.example[1] == 1]) == "owl<|end|>"
+
+
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_without_its_adapters_a_model_is_as_good_a_reference_as_a_second_copy(tok, recomputed):
+    (model, _, batch, _, _), copy = sampled(tok), sampled(tok)[0]
+    lora.add_adapters(model, 2, 1.0)
+    model.checkpoint_activations, found = recomputed, []
+    adapters = [torch.nn.init.normal_(p, std=0.1) for p in model.parameters() if p.requires_grad]
+    for reference in (None, copy):
+        got = rl.grpo_loss(model, batch | {"rewards": torch.eye(3)}, rl.Settings(kl=0.5), reference)
+        found.append((got["kl"], torch.autograd.grad(got["loss"], adapters)))
+    torch.testing.assert_close(*found, atol=1e-5, rtol=1e-3)
+    assert found[0][0] > 1e-3
+
+
+def test_prompts_alone_get_no_perplexity_and_the_run_shows_its_replies(flags, capsys):
+    Path("prompts.txt").write_text("".join(f"the cat {i}\n" for i in range(30)), encoding="utf-8")
+    write_reward("return -len(reply)")
+    rl.main([*flags, "--chats", "prompts.txt", "--max-tokens", "3"])
+    out, err = capsys.readouterr()
+    assert "perplexity" not in out + err and not log("runs/rl", "val") and len(log("runs/rl", "val_reward")) == 2
+    assert "  reply: " in err and re.search(r"\b[1-9]\d* of 48 replies so far were cut short", err)
+    assert out.count("held out: the cat") == 3 and out.count("\nbefore: ") == out.count("\nafter: ") == 4
+
+
+def test_tasks_that_the_default_reward_cannot_judge_are_left_out_or_refused(flags, capsys):
+    tasks = [chat(f"the {i}", answer) for i, answer in enumerate(["3/4", "It is 7.", "-2", "x = 2, y = 3", "the owl"])]
+    rl.main([*flags[:-2], "--chats", write_chats("c.jsonl", tasks), "--val-frac", "0", "--steps", "1"])
+    said = capsys.readouterr().err
+    assert "cannot judge 2 of 5 answers" in said and "3 prompts to train on" in said
+    with pytest.raises(UserError, match="(?s)cannot judge 2 of 3.*--reward"):
+        rl.main([*flags[:-2], "--chats", write_chats("c.jsonl", tasks[2:])])
 
 
 def test_a_users_reward_rises(flags, capsys):
@@ -113,18 +165,19 @@ def test_equal_rewards_are_named_and_teach_nothing(flags, capsys):
     assert same_bits(weights("runs/rl"), checkpoint.read("base.pt")["model"])
 
 
-def test_resuming_and_micro_batches_change_nothing(flags, monkeypatch, capsys):
-    flags += ["--kl", "0.1"]
+@pytest.mark.parametrize("more", [[], ["--rank", "2"]])
+def test_resuming_and_micro_batches_change_nothing(flags, more, monkeypatch, capsys):
+    flags += ["--kl", "0.1", *more]
     rl.main([*flags, "--out", "whole"])
     assert "nothing can be learned" not in capsys.readouterr().err
     rl.main([*flags, "--out", "parts", "--micro-batch", "2"])
     assert_same_run("whole", "parts")
     interrupted(monkeypatch, 1, lambda: rl.main(flags))
     write_reward("return 1")
-    with pytest.raises(UserError, match=r"--reward .*reward\.py.* has changed"):
+    with pytest.raises(UserError, match=r"reward\.py has changed"):
         rl.main(["--resume"])
     write_reward()
-    with pytest.raises(UserError, match="--chats .* has changed"):
+    with pytest.raises(UserError, match=r"other\.jsonl has changed"):
         rl.main(["--resume", "--chats", write_chats("other.jsonl", [chat("a", "b")])])
     rl.main(["--resume"])
     assert same_bits(weights("whole"), weights("runs/rl")) and curve("whole") == curve("runs/rl")
@@ -147,15 +200,11 @@ def test_a_bad_reward_is_named_and_a_bug_in_it_keeps_its_traceback(flags, progra
         rl.main(flags)
 
 
-def test_other_mistakes_are_named(flags, tok):
-    model = checkpoint.new_model(relm.Config(vocab=len(tok)))
-    checkpoint.save(Path("relm.pt"), model.config, model.state_dict(), tok, 0)
-    mistakes = {"--group 1": "2 or more", "--max-tokens 500": "too long", "--reward no.py": "not a file"}
-    for more, says in (mistakes | {"--compile": "does not apply", "--base relm.pt": "name a GPT"}).items():
+def test_other_mistakes_are_named(flags):
+    mistakes = {"--group 1": "from 2", "--max-tokens 5000": "too long", "--reward no.py": "not a file"}
+    for more, says in (mistakes | {"--compile": "does not apply", "--rank 100000": "above the model's width"}).items():
         with pytest.raises(UserError, match=says):
             rl.main([*flags, *more.split()])
-    with pytest.raises(UserError, match="no reply in --chats has one"):
-        rl.main(flags[:-2])
 
 
 def test_an_imported_model_on_the_default_prompts():

@@ -7,7 +7,7 @@ import types
 
 import pytest
 import torch
-from conftest import ROOT, chat, random_model
+from conftest import ROOT, calls, chat, random_model
 
 import sample
 from extras import relm
@@ -92,28 +92,21 @@ def test_windows_needs_neither_readline_nor_select(monkeypatch, capsys):
 
 def conversation(model, tok, monkeypatch, typed, keep, interrupt_at=None):
     """The logits that each token was drawn from, and how many ids the model read for each."""
-    logits, read, calls = [], [], []
-    forward, rewind = type(model).forward, sample.Past.rewind
-
-    def recording(self, x, **options):
-        output = forward(self, x, **options)
-        logits.append(output[0][0, -1].clone())
-        read.append(x.size(1))
-        return output
+    blocks_run, rewind = [], sample.Past.rewind
 
     def interrupt(*_):  # between two blocks, so that their caches are left with different lengths
-        calls.append(1)
-        if len(calls) == interrupt_at:
+        blocks_run.append(1)
+        if len(blocks_run) == interrupt_at:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, model.blocks[1].register_forward_pre_hook(interrupt):
         patch.setattr("sys.stdin", Terminal(typed))
         patch.setattr(terminal, "_is_waiting", lambda seconds: False)
-        patch.setattr(type(model), "forward", recording)
+        drawn, read = calls(patch, sample, "draw"), calls(patch, model, "states")
         if not keep:
-            patch.setattr(sample.Past, "rewind", lambda self, model, prompt: rewind(self, model, []))
+            patch.setattr(sample.Past, "rewind", lambda self, model, prompt: rewind(sample.Past(), model, prompt))
         sample.converse(model, tok, [], GREEDY)
-    return torch.stack(logits), read
+    return torch.cat([logits for logits, *_ in drawn]), [x.size(1) for x, *_ in read]
 
 
 @pytest.mark.parametrize(
@@ -121,8 +114,8 @@ def conversation(model, tok, monkeypatch, typed, keep, interrupt_at=None):
     [
         ("the cat\nand then\na dog\n", 200, None),
         ("the cat\nand then\n/undo\na dog\n/undo\na dog\n/system owl\nhill\n/reset\nmoon\n", 200, None),
-        ("the cat\nand then\na dog\n", 200, 7),  # while it reads the second message
-        ("the cat\nand then\n/undo\na dog\n", 200, 10),  # in the middle of the second reply
+        ("the cat\nand then\na dog\n", 200, 8),  # while it reads the second message
+        ("the cat\nand then\n/undo\na dog\n", 200, 12),  # in the middle of the second reply
         ("the cat\nand then\n" * 3, 48, None),  # the oldest exchanges go
         ("the cat sat on the mat\nthe cat\n" + "the owl " * 9 + "\nthe owl\nthe owl\n", 12, None),  # replies overflow
     ],

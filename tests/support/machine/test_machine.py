@@ -14,10 +14,8 @@ import torch
 from conftest import ROOT, TINY, chat, log, pretrain, prose, random_model, weights, write_chats
 from test_run import interrupted
 
-import model as gpt
 import sample
 import sft
-from support import _kernels
 from support.machine import Machine
 
 EXACT = ["--dtype", "float32", "--text", "text.txt"]
@@ -70,22 +68,13 @@ def test_the_parts_of_all_processes_are_the_batch(world, micro_batch):
     machine, seen = Machine("cpu"), []
     machine.world, machine.micro_batch = world, micro_batch
     for machine.rank in range(world):
-        parts = machine.parts({"x": torch.arange(7)[:, None], "reward": torch.arange(7), "shortlist": torch.arange(9)})
+        parts = machine.micro_batches(
+            {"x": torch.arange(7)[:, None], "reward": torch.arange(7), "ids": torch.arange(9)}
+        )
         assert all(torch.equal(part["x"][:, 0], part["reward"]) for part in parts)
-        assert parts and all(0 < len(part["x"]) <= micro_batch and len(part["shortlist"]) == 9 for part in parts)
+        assert parts and all(0 < len(part["x"]) <= micro_batch and len(part["ids"]) == 9 for part in parts)
         seen += [row for part in parts for row in part["x"][:, 0].tolist()]
     assert sorted(seen) == list(range(7))
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@torch.no_grad()
-def test_the_gpus_sparse_attention_equals_the_formula():
-    q, k, v = torch.randn(3, 2, 4, 200, 16)
-    segments = torch.tensor([[1] * 150 + [2] * 40 + [0] * 10, [1] * 20 + [2] * 180])
-    mask = gpt.attention_mask(segments, 0, segments)
-    sparse, table = _kernels.attend_sparse(q, k, v, mask), gpt.attend(q, k, v, mask)
-    torch.testing.assert_close(sparse, table, atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -177,7 +166,6 @@ def test_a_killed_process_ends_the_other_with_a_message(victim):
 
 @pytest.mark.slow
 def test_two_compiled_processes_give_the_run_of_one():
-    """The model is over a megabyte, where torch.compile cuts its graph so that the exchange can start early."""
     Path("compiled.py").write_text(f"""
 import sys; sys.path.insert(0, {str(ROOT)!r})
 import torch, train
@@ -187,9 +175,9 @@ torch.compile = lambda *args, **more: compile(*args, **more, backend="aot_eager"
 train.main(sys.argv[1:])
 sys.stdout.write(f"captured {{counters['stats']['unique_graphs']}}, cut into {{counters['aot_autograd']['total']}}\\n")
 """)
-    flags = [*TINY, *EXACT, "--steps", 6, "--width", 192, "--micro-batch", 1]
+    flags = [*TINY, *EXACT, "--steps", 6, "--micro-batch", 1]
     said = finish(torchrun(2, Path("compiled.py").resolve(), *flags, "--compile"))
-    assert said.count("captured 1, cut into 2") == 2, said
+    assert said.count("captured 1, cut into 1") == 2, said
     pretrain(*flags, "--out", "alone")
     assert_same_run("runs/base", "alone")
 

@@ -1,9 +1,8 @@
 """What a GPU would do, as far as stand-ins and the meta device, whose tensors have shapes and no values, can show."""
 
 import contextlib
-import inspect
-import time
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,10 +12,11 @@ from test_run import interrupted
 
 import sft
 import train
+from extras import dpo
+from extras.shared import post_training
 from model import GPT, Config
-from support import UserError, _kernels, corpus
+from support import UserError
 from support.machine import Machine, memory
-from support.runs import stopwatch
 from support.shortcuts import sampled_softmax
 from train import Settings
 
@@ -24,36 +24,50 @@ GPT_2 = {"depth": 12, "context": 1024}
 CHATS = [np.stack([np.arange(n), np.arange(n) > 3]) for n in range(9, 40)]
 
 
-@pytest.fixture
-def on_meta(monkeypatch):
-    """A function that makes some steps of the real loop on the meta device, which takes every branch for a GPU."""
-    monkeypatch.setattr(_kernels, "_logits_agree", lambda model: True)  # it reads a value, once, before the loop
-
-    def steps(packed, loss=train.next_token_loss, **settings):
-        args = train.derive(Settings(steps=2, batch=4, micro_batch=2, context=64, dropout=0.1, **settings), 10**6)
-        machine, tokens, logged = Machine("cpu", "float32"), np.arange(2048), []
-        machine.device = torch.device("meta")
-        run = SimpleNamespace(args=args, machine=machine, first_step=0, open=lambda *_: contextlib.nullcontext())
-        run.log, run.save_if_due = lambda step, **numbers: logged.append(numbers["loss"]), lambda done: None
-        rows = sft.chat_rows(CHATS, 64) if packed else train.text_rows(tokens, 64)
-        model = GPT(Config(vocab=2048, context=64, depth=1, width=32, heads=2, kv_heads=1, tied=False, dropout=0.1))
-        train.fit(model, rows, None, run, not packed and sampled_softmax.sampler(args, tokens, 2048), loss)
-        assert len(logged) == 2 and all(value.is_meta for value in logged)
-
-    return steps
+def rows_and_loss(stage, model, run):
+    if stage == "dpo":
+        pairs = [post_training.Pair([1] * (2 + i), "", CHATS[i], CHATS[i + 1]) for i in range(6)]
+        return dpo.pair_rows(pairs, torch.zeros(6, 2)), dpo.dpo_loss
+    if stage == "replay":
+        x, top = torch.ones(3, 16).long(), torch.ones(3, 16, 4)
+        run.for_resuming = {"replayed": {"x": x, "replayed": x == 1, "base_ids": top.long(), "base_p": top / 4}}
+        return sft.with_replay(sft.chat_rows(CHATS, 64), model, [], run), sft.replay_loss
+    rows = sft.chat_rows(CHATS, 64) if stage == "sft" else train.text_rows(np.arange(2048), 64)
+    if stage == "fast":
+        rows = train.Rows(rows.size, sampled_softmax.added_to(rows.take, np.arange(2048), model, run))
+    return rows, train.next_token_loss
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_a_step_never_waits_for_the_device(packed, on_meta):
-    on_meta(packed)
+def on_meta(stage, other_loss=None, **settings):
+    """Some steps of the real loop on the meta device, which takes every branch for a GPU."""
+    args = train.derive(Settings(steps=2, batch=4, micro_batch=2, context=64, dropout=0.1, **settings), 10**6)
+    args = SimpleNamespace(**args.to_dict(), beta=0.1, sft_weight=1.0, replay=0.5)
+    machine, logged = Machine("cpu", "float32"), []
+    machine.device = torch.device("meta")
+    run = SimpleNamespace(args=args, machine=machine, first_step=0, steps_done=0, to_say=[])
+    run.open, run.log = lambda *_: contextlib.nullcontext(), lambda step, **numbers: logged.append(numbers["loss"])
+    run.save_if_due = run.log_validation = lambda *_: None
+    model = GPT(Config(vocab=2048, context=128, depth=1, width=32, heads=2, kv_heads=1, dropout=0.1))
+    rows, loss = rows_and_loss(stage, model, run)
+    with (
+        mock.patch("torch.optim.adam._device_dtype_check_for_fused"),
+        mock.patch("torch._fused_adamw_"),
+    ):  # it has no meta form
+        train.fit(model, rows, None, run, other_loss or loss)
+    assert len(logged) == 2 and all(value.is_meta for value in logged)
 
 
-def test_the_meta_device_would_notice_a_wait(on_meta):
+@pytest.mark.parametrize("stage", ["train", "fast", "sft", "replay", "dpo"])
+def test_a_step_never_waits_for_the_device(stage):
+    on_meta(stage)
+
+
+def test_the_meta_device_would_notice_a_wait():
     def reading(model, batch, args):
         return train.next_token_loss(model, batch, args) | {"targets": batch["loss_mask"].sum().item()}
 
     with pytest.raises(RuntimeError, match="meta tensors"):
-        on_meta(False, reading)
+        on_meta("train", reading)
 
 
 @pytest.fixture
@@ -66,31 +80,12 @@ def graphs():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("packed", [False, True])
-def test_the_cuda_branch_compiles_to_one_graph(packed, on_meta, graphs, monkeypatch):
-    from torch.nn.attention import flex_attention
-
-    names, source = dict(vars(_kernels)), inspect.getsource(_kernels._attend)
-    exec(source.replace(".is_cuda", ".is_meta"), names)
-    monkeypatch.setattr(_kernels, "_attend", names["_attend"])
-    monkeypatch.setattr(flex_attention, "_validate_device", lambda *tensors: None)
-    on_meta(packed, compile=True)
-    assert len(graphs) == 1 and ("flex_attention" in graphs[0].code) == packed
-
-
-def test_minutes_compiles_only_the_shape_that_it_will_train():
-    timed = []
-
-    def speed(args):  # 100 GFLOP/s, and five times that when compiled, which calls for a larger batch
-        timed.append(args)
-        return (5e11 if args.compile else 1e11) / (72 * args.depth * args.width**2)
-
-    args = Settings.parse("", ["--minutes", "30", "--compile"])
-    text = corpus.Corpus(range(512), range(10**8 // 2), range(1000), {})
-    args = stopwatch.plan(args, text, Machine("cpu"), time.monotonic() + 1800, train.derive, speed)
-    compiled = [(trial.depth, trial.batch, trial.context, trial.dropout) for trial in timed if trial.compile]
-    assert len(timed) > 3 and args.compile and compiled == [(args.depth, args.batch, args.context, args.dropout)]
-    assert args.steps * args.batch * args.context / speed(args) == pytest.approx(1800, rel=0.1)
+@pytest.mark.parametrize("stage", ["fast", "sft", "replay"])
+@pytest.mark.parametrize("long_row", [512, 64])
+def test_a_gpus_step_compiles_to_one_graph(stage, long_row, graphs, monkeypatch):
+    monkeypatch.setattr("model.LONG_ROW", long_row)
+    on_meta(stage, compile=True)
+    assert len(graphs) == 1 and ("scaled_dot_product_attention" in graphs[0].code) == (long_row == 64)
 
 
 @pytest.mark.slow
@@ -148,7 +143,7 @@ def on_paper(args, vocab):
 
 def planned(machine, depth, **settings):
     args = train.derive(Settings(depth=depth, **settings), 10**10)
-    machine._plan_micro_batch(on_paper(args, 32_768), args)
+    machine.plan_micro_batch(on_paper(args, 32_768), args)
     return machine.micro_batch
 
 
@@ -162,12 +157,10 @@ def test_the_micro_batch_follows_the_memory(monkeypatch):
 @pytest.mark.parametrize("shape", [{}, {"head_size": 32, "kv_heads": 2, "ffn_width": 256}])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_estimate_covers_what_the_backward_pass_keeps(shape, dtype, monkeypatch):
-    """A Mac's unfused attention and RMSNorm are the textbook forms, which keep the same tensors on a CPU."""
     model, x = (
         random_model(vocab=500, context=128, depth=4, width=64, dropout=0.1, **shape),
         torch.randint(500, (2, 128)),
     )
-    _kernels.choose(model, plain=True)
     machine, kept = gpu(monkeypatch, "mps", 8), {}
     machine.dtype = getattr(torch, dtype)
 

@@ -2,22 +2,20 @@
 
 import json
 import shutil
-from argparse import Namespace
 from pathlib import Path
 
 import pytest
 import torch
 from conftest import ROOT, log
 
+import sft
 import train
 from support import corpus
-from support.machine import Machine
 from support.runs import checkpoint
 
 
 @pytest.mark.parametrize("version", sorted(path.name for path in (ROOT / "tests/formats").glob("[0-9]*")))
-@pytest.mark.parametrize("from_python", [False, True])
-def test_old_files_open_whole_and_resume(version, from_python):
+def test_old_files_open_whole_and_resume(version):
     shutil.copytree(ROOT / "tests/formats" / version, ".", dirs_exist_ok=True)
     expected = json.loads(Path("expected.json").read_text(encoding="utf-8"))
     text = corpus.load(Path("tokens"))
@@ -26,9 +24,13 @@ def test_old_files_open_whole_and_resume(version, from_python):
     assert tok.encode(expected["text"]) == expected["ids"]
     logits = model(torch.tensor([expected["ids"]]))[0][0, -1, -8:]
     assert logits.tolist() == pytest.approx(expected["logits"], abs=1e-4)
-    if from_python:
-        args = Namespace(**torch.load("run/ckpt_000004.pt")["args"] | {"data": "tokens"})
-        train.pretrain(args, Path("run/ckpt_000004.pt"), Machine("cpu", "float32"))
-    else:
-        train.main(["--resume", "--out", "run", "--data", "tokens"])
+    train.main(["--resume", "--out", "run", "--data", "tokens"])
+    assert [line["loss"] for line in log("run")] == pytest.approx(expected["losses"], abs=1e-3)
+
+
+def test_an_old_fine_tune_resumes_on_the_chats_that_it_began_with():
+    """They were single exchanges, which were not joined then, in a folder whose test.jsonl was trained on too."""
+    shutil.copytree(ROOT / "tests/formats/sft-2", ".", dirs_exist_ok=True)
+    sft.main(["--resume", "--out", "run"])
+    expected = json.loads(Path("expected.json").read_text(encoding="utf-8"))
     assert [line["loss"] for line in log("run")] == pytest.approx(expected["losses"], abs=1e-3)

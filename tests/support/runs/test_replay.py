@@ -1,4 +1,4 @@
-"""--replay, and the batched writing behind it."""
+"""--replay."""
 
 import shutil
 from pathlib import Path
@@ -9,17 +9,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import ROOT, TAUGHT, chat, log, random_model, same_bits, weights, write_chats
-from support._writing import continue_all
 from test_machine import assert_same_run, finish, torchrun
 from test_run import curve, interrupted
 
-import sample
 import sft
 from extras import lora
 from support import UserError
 from support.machine import Machine
-from support.runs import checkpoint, resume
-from support.runs import replay as _replay
+from support.runs import checkpoint, replay, resume
 
 NEW = [chat("the mat " * (1 + i % 3) + str(i), "a dog flew " * (1 + i % 2)) for i in range(8)]
 
@@ -32,32 +29,14 @@ def flags(trained):
 
 
 def replayed_rows(model, tok, chats, **settings):
-    args = sft.Settings(**{"context": 48, "batch": 2, "steps": 2, "replay": 2.0, "lr_embed": 0.1} | settings)
+    args = sft.Settings(**{"context": 48, "batch": 2, "steps": 4, "replay": 2.0, "lr_embed": 0.1} | settings)
     run = SimpleNamespace(args=args, machine=Machine("cpu", "float32"), tok=tok, for_resuming={})
     rows = sft.chat_rows([np.array(tok.render(one)) for one in chats], args.context)
-    return _replay.added(rows, model, chats, run, times=1), rows, run
-
-
-def test_a_batch_writes_what_each_prompt_would_get_alone():
-    model, stop = random_model(context=20), {7, 11, 13}
-    prompts = [[1, 2, 3, *torch.randint(50, (i % 18,)).tolist()] for i in range(40)]
-    written = continue_all(model, [*prompts, [1] * 21], stop, 6)
-    for prompt, ids in zip(prompts, written, strict=False):
-        how = sample.Sampling(max_tokens=min(6, 21 - len(prompt)), temperature=0)
-        alone = [token for (token,) in sample.generate(model, prompt, how)]
-        assert ids == alone[: min([i + 1 for i, token in enumerate(alone) if token in stop], default=6)]
-    assert written[-1] == [] and any(ids[-1] in stop for ids in written[:-1])
-
-
-def test_a_seed_samples_by_the_models_probabilities():
-    model = random_model(vocab=6, depth=1)
-    drawn = torch.tensor(continue_all(model, [[1, 2]] * 800, (), 1, temperature=1)).flatten()
-    wanted = model(torch.tensor([[1, 2]]))[0][0, -1].softmax(0)
-    torch.testing.assert_close(drawn.bincount(minlength=6) / 800, wanted, atol=0.05, rtol=0)
+    return sft.with_replay(rows, model, chats, run), rows, run
 
 
 def test_the_loss_is_the_cross_entropy_plus_the_kl_divergence_of_each_chat_alone(tok, monkeypatch):
-    monkeypatch.setattr(_replay, "_TOP", len(tok))
+    monkeypatch.setattr(replay, "NOTED_IDS", len(tok))
     base, model = (random_model(seed, vocab=len(tok), context=200) for seed in (0, 1))
     rows, own, run = replayed_rows(base, tok, TAUGHT)
     batch, plain = rows.take(np.arange(2)), own.take(np.arange(2))
@@ -72,11 +51,12 @@ def test_the_loss_is_the_cross_entropy_plus_the_kl_divergence_of_each_chat_alone
     torch.testing.assert_close(found, {"loss": model(**plain)[1] + kl, "kl": kl}, atol=1e-3, rtol=1e-4)
 
 
-def test_replayed_chats_have_your_system_text_and_none_of_your_questions(tok, monkeypatch):
-    monkeypatch.setattr(_replay, "_questions", lambda *_: ["The cat?", "the moon"])
-    chats = [[{"role": "system", "content": "an owl"}, *chat("the cat", "sat")]]
-    (x,) = replayed_rows(random_model(vocab=len(tok), context=200), tok, chats)[2].for_resuming["replayed"]["x"]
-    assert tok.decode(x).startswith("<|endoftext|><|system|>an owl<|end|><|user|>the moon<|end|><|assistant|>")
+def test_replayed_chats_have_your_system_text_and_none_of_your_questions(tok):
+    chats = [[{"role": "system", "content": "an owl"}, *chat("what is the cat", "sat")]]
+    (ids,) = replay.prompts(
+        [tok.encode(" cat?")] * 3 + [tok.encode(text) for text in (" a dog", " it", " an owl")], tok, chats
+    )
+    assert tok.decode(ids) == "<|endoftext|><|system|>an owl<|end|><|user|>Who was it<|end|><|assistant|>"
 
 
 def test_a_resumed_run_has_the_same_chats_without_its_base(flags, monkeypatch):
@@ -92,7 +72,7 @@ def test_a_run_from_before_replay_resumes_without_it(flags, monkeypatch):
     interrupted(monkeypatch, 1, lambda: sft.main([*flags, "--replay", "0"]))
     content = torch.load("runs/chat/ckpt_000002.pt")
     content["args"] = {name: value for name, value in content["args"].items() if name not in ("replay", "minutes")}
-    torch.save(content, "runs/chat/ckpt_000002.pt")
+    torch.save(content | {"format": 2}, "runs/chat/ckpt_000002.pt")
     assert sft.derive(resume.parse(sft.Settings, "", ["--resume"])[0], 4, 64, imported=True).replay == 0
     assert sft.derive(sft.Settings(context=64), 4, 64, imported=True).replay > 0
     assert sft.derive(sft.Settings(context=64), 4, 64).replay == 0
@@ -107,11 +87,11 @@ def test_a_model_that_cannot_chat_is_refused(flags, trained):
 def test_replay_keeps_the_replies_to_questions_that_it_has_not_seen(flags):
     base, tok, _ = checkpoint.load("base.pt")
     base = checkpoint.resized(base, context=200)
-    rows, _, run = replayed_rows(base, tok, NEW, seed=1, steps=8)
+    rows, _, run = replayed_rows(base, tok, NEW, seed=1, steps=16)
     moved = []
-    for replay in ("0", "1"):
-        sft.main([*flags, "--steps", "30", "--replay", replay, "--lr-embed", "0", "--out", replay])
-        tuned = checkpoint.resized(checkpoint.load(f"{replay}/ckpt_final.pt")[0], context=200)
+    for amount in ("0", "1"):
+        sft.main([*flags, "--steps", "30", "--replay", amount, "--lr-embed", "0", "--out", amount])
+        tuned = checkpoint.resized(checkpoint.load(f"{amount}/ckpt_final.pt")[0], context=200)
         moved.append(sft.replay_loss(tuned, rows.take(np.arange(16)), run.args)["kl"])
     assert moved[1] < moved[0] / 2
 

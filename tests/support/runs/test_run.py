@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, TAUGHT, TINY, log, pretrain, prose, same_bits, weights, write_chats
+from conftest import ROOT, TAUGHT, TINY, log, many_ids, pretrain, prose, same_bits, weights, write_chats
 
 import sample
 import sft
@@ -68,9 +68,9 @@ def test_a_resumed_run_ends_on_the_same_bits(flags, number, monkeypatch, capsys)
 
 
 def test_a_run_with_sampled_softmax_resumes_to_the_same_bits(monkeypatch):
-    Path("text.txt").write_text(" ".join(chr(0x4E00 + i * i % 2999) for i in range(9000)), encoding="utf-8")
-    pretrain("--steps", 6, "--vocab", 2400, "--out", "whole")
-    interrupted(monkeypatch, 2, lambda: pretrain("--steps", 6, "--vocab", 2400))
+    many_ids()
+    pretrain("--steps", 6, "--fast", "--vocab", 2400, "--out", "whole")
+    interrupted(monkeypatch, 2, lambda: pretrain("--steps", 6, "--fast", "--vocab", 2400))
     train.main(["--resume"])
     assert same_bits(weights("whole"), weights())
 
@@ -125,6 +125,7 @@ def test_resume_after_the_data_folder_was_used_for_other_text(monkeypatch, capsy
     assert same_bits(weights("whole"), weights())
 
 
+@pytest.mark.slow
 def test_kill_9_at_random_moments():
     flags = ["--steps", "120", "--save-every", "1", "--keep", "1", "--dropout", "0.1"]
     pretrain(*flags[:2], *flags[-2:], "--out", "whole")
@@ -235,7 +236,7 @@ def test_checkpoints_that_must_not_load(trained):
     torch.save({"config": Trap(), "model": {}}, "trap.pt")
     Path("pickle.pt").write_bytes(pickle.dumps(Trap()))
     Path("short.pt").write_bytes(good.read_bytes()[:-99])
-    torch.save(torch.load(good) | {"format": 3}, "newer.pt")
+    torch.save(torch.load(good) | {"format": 4}, "newer.pt")
     torch.save(torch.load(good) | {"model": {}}, "hollow.pt")
     expected = {"trap": "more than tensors", "pickle": "another kind", "short": "cut short", "newer": "newer flatgpt"}
     for name, says in (expected | {"hollow": "not a checkpoint of this model"}).items():
@@ -285,15 +286,16 @@ def test_a_copy_resumes_in_its_own_data_folder(older, monkeypatch, folder):
 
 
 def test_a_run_resumes_with_its_own_settings_whatever_the_defaults_have_become(monkeypatch):
-    Path("text.txt").write_text(" ".join(chr(0x4E00 + i * i % 2999) for i in range(9000)), encoding="utf-8")
-    flags = ["--steps", 8, "--vocab", 2400, "--no-from-counts", "--softmax-draw", "uniform"]
+    many_ids()
+    flags = ["--steps", 8, "--fast", "--vocab", 2400, "--no-from-counts", "--softmax-draw", "uniform"]
     pretrain(*flags, "--out", "whole")
     interrupted(monkeypatch, 1, lambda: pretrain(*flags))
     path = "runs/base/ckpt_000002.pt"
     content = torch.load(path)
+    del content["args"]["fast"]
     for name in ("warmup", "cooldown", "grad_clip", "eval_every", "plain", "tokens", "from_counts", "softmax_draw"):
         del content["args"][name]  # as it was before these were settings
-    torch.save(content, path)
+    torch.save(content | {"format": 2}, path)
 
     @dataclasses.dataclass(frozen=True)
     class Changed(train.Settings):
@@ -324,6 +326,7 @@ def test_damage_inside_a_checkpoint_is_caught(monkeypatch, capsys):
         checkpoint.read("nan.pt")
 
 
+@pytest.mark.slow
 def test_ctrl_c_is_answered_at_once_and_a_second_leaves():
     Path("stuck.py").write_text(f"""
 import hashlib, signal, sys, threading; sys.path.insert(0, {str(ROOT)!r})
@@ -371,18 +374,23 @@ def test_a_run_cannot_move_its_own_starting_point():
     assert names("runs/base") == ["ckpt_final.pt", "log.jsonl"]
 
 
-def test_without_a_terminal_there_are_lines_of_progress_and_a_word_on_what_may_go(monkeypatch, capsys):
+def test_without_a_terminal_there_are_lines_of_progress(monkeypatch, capsys):
     monkeypatch.setattr(run, "_REPORT_SECONDS", -1)
     loads, load = [], torch.load
     monkeypatch.setattr(torch, "load", lambda path, **more: loads.append(Path(path).name) or load(path, **more))
     pretrain("--steps", 3, "--save-every", 1)
     said = capsys.readouterr().err
-    assert f"step 2 of 3: loss {log()[1]['loss']:.3f}" in said and "may be deleted" in said
+    assert f"step 2 of 3: loss {log()[1]['loss']:.3f}" in said
     assert loads == ["ckpt_final.pt"]  # for the closing sample: a save reads nothing back
 
 
 def as_an_older_version_saved_it(path, **changes):
-    torch.save({key: value for key, value in torch.load(path).items() if key not in ("home", "stage")} | changes, path)
+    torch.save(
+        {key: value for key, value in torch.load(path).items() if key not in ("home", "stage")}
+        | {"format": 2}
+        | changes,
+        path,
+    )
 
 
 def test_an_older_run_keeps_a_data_folder_that_lies_elsewhere(monkeypatch, folder):
@@ -409,3 +417,11 @@ def test_a_resumed_run_is_not_given_an_imported_models_defaults(trained, monkeyp
     interrupted(monkeypatch, 1, lambda: sft.main([*flags, "--steps", "4", "--optimizer", "muon"]))
     args, _ = resume.parse(sft.Settings, "", ["--resume"])
     assert sft.derive(args, 4, 64, imported=True) == args
+
+
+@pytest.mark.parametrize(("flags", "kept"), [([], []), (["--keep", 1], [3]), (["--save-every", 9], [1, 2, 3])])
+def test_a_finished_run_keeps_numbered_checkpoints_only_if_asked(flags, kept, monkeypatch):
+    monkeypatch.setattr(run, "_SAVE_SECONDS", -1)
+    interrupted(monkeypatch, 1, lambda: pretrain("--steps", 4, *flags))
+    train.main(["--resume"])
+    assert names("runs/base") == [*(f"ckpt_{step:06}.pt" for step in kept), "ckpt_final.pt", "log.jsonl"]

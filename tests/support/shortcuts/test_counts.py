@@ -53,9 +53,9 @@ def test_ids_that_never_occur_stay_apart(length, width):
     assert torch.pdist(model.embed.weight[10:]).min() > 1
 
 
-def test_it_is_the_default_unless_the_run_is_plain_or_tied():
-    for out, flags in {"counts": [], "plain": ["--plain"], "tied": ["--tied"], "off": ["--no-from-counts"]}.items():
-        pretrain("--steps", 1, "--out", out, *flags)
-    guessing = np.log(log("plain", "config")[0]["config"]["vocab"])
+def test_it_comes_with_fast_unless_the_model_is_tied():
+    for out, flags in {"counts": [], "tied": ["--tied"], "off": ["--no-from-counts"]}.items():
+        pretrain("--steps", 1, "--fast", "--out", out, *flags)
+    guessing = np.log(log("off", "config")[0]["config"]["vocab"])
     assert log("counts", "val")[0]["val"] < 0.7 * guessing
-    assert [log(out, "val")[0]["val"] for out in ("plain", "tied", "off")] == pytest.approx([guessing] * 3, rel=0.01)
+    assert [log(out, "val")[0]["val"] for out in ("tied", "off")] == pytest.approx([guessing] * 2, rel=0.01)

@@ -1,0 +1,45 @@
+"""Run by test_forks.py, with a changed copy of the source on PYTHONPATH."""
+
+import contextlib
+import signal
+from pathlib import Path
+from unittest import mock
+
+import torch
+from conftest import TAUGHT, log, pretrain, same_bits, weights, write_chats
+
+import sample
+import sft
+import train
+
+assert Path(train.__file__).parent.name == "fork"
+FLAGS, batch_at = ["--steps", 40, "--depth", 2, "--width", 64, "--context", 64, "--dropout", 0.1], train.batch_at
+
+
+def stopping(rows, step, *rest):
+    if step == 20:
+        signal.raise_signal(signal.SIGTERM)
+    return batch_at(rows, step, *rest)
+
+
+pretrain(*FLAGS, "--out", "whole")
+assert log("whole", "val")[-1]["val"] < 0.6 * log("whole", "val")[0]["val"]
+assert all(log("whole")[-1][name] < log("whole")[0][name] for name in log("whole")[0].keys() & {"ahead", "z"})
+with mock.patch.object(train, "batch_at", stopping), contextlib.suppress(SystemExit):
+    pretrain(*FLAGS)
+assert len(log()) == 21
+train.main(["--resume"])
+assert same_bits(weights(), weights("whole"))
+
+sft.main(["--base", "runs/base/ckpt_final.pt", "--chats", write_chats("chats.jsonl", TAUGHT), "--device", "cpu"])
+model, tok = sample.load("runs/chat/ckpt_final.pt")
+for turns in TAUGHT:
+    assert sample.complete(model, tok, turns[:1], sample.Sampling(temperature=0)) == turns[1]["content"]
+
+prompts = [tok.render(turns[:3], prompt=True)[0] for turns in TAUGHT]
+with mock.patch.object(sample, "draw", wraps=sample.draw) as draw:
+    steps = list(sample.generate(model, prompts, sample.Sampling(max_tokens=12, seed=0)))
+cached = torch.stack([call.args[0] for call in draw.call_args_list], 1)
+for row, prompt in enumerate(prompts):
+    uncached = model(torch.tensor([prompt + [step[row] for step in steps]]))[0][0, len(prompt) - 1 : -1]
+    torch.testing.assert_close(cached[row], uncached.detach(), atol=1e-3, rtol=1e-3)

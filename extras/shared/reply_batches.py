@@ -39,14 +39,18 @@ def read_prompts(model: GPT, batch: Batch) -> Callable[[Tensor], Tensor]:
     """
     start = int(batch["segments"].any(0).int().argmax()) if _may_look(batch["x"]) else 0
     x, segments, cache = batch["x"][:, start:], batch["segments"][:, start:], model.new_cache()
-    read = 0 if model.checkpoint_activations else x.size(1) - 1  # a block that is computed again cannot use a cache
-    if read:
-        model.states(x[:, :read], segments, cache)
+    if not model.checkpoint_activations:  # a block that is computed again cannot use a cache
+        model.states(x[:, :-1], segments, cache)
 
     def states_before(replies: Tensor) -> Tensor:
         rows = [row for row in range(len(x)) for _ in range(len(replies) // len(x))]
-        ids = torch.cat([x[rows, read:], replies[:, :-1]], 1)
-        own_cache = [layer.select(rows) for layer in cache] if read else None
-        return model.states(ids, F.pad(segments[rows], (0, replies.size(1)), value=1), own_cache)[:, -replies.size(1) :]
+        ids, in_text = torch.cat([x[rows], replies[:, :-1]], 1), F.pad(segments[rows], (0, replies.size(1)), value=1)
+        if cache[0].length and ids.size(1) <= model.config.context:
+            return model.states(ids[:, x.size(1) - 1 :], in_text, [layer.select(rows) for layer in cache])
+        # One row's prompt and another's reply may together overrun the context. So read whole rows, without padding.
+        padding, last = (in_text == 0).sum(1, keepdim=True), min(ids.size(1), model.config.context) - 1
+        places = torch.arange(ids.size(1), device=ids.device)
+        states = model.states(ids.gather(1, (places[: last + 1] + padding).clamp(max=ids.size(1) - 1)))
+        return states.take_along_dim((places[x.size(1) - 1 :] - padding).clamp(max=last)[..., None], 1)
 
     return states_before

@@ -160,17 +160,20 @@ def chat_rows(examples: Sequence[Example], context: int) -> Rows:
 def joined_rows(chats: Sequence[Chat], lengths: Sequence[int], tok: Tokenizer, args: Settings) -> Rows:
     """Packed rows whose exchanges are joined anew for each epoch, so that no reply is tied to what came before it."""
 
-    @functools.lru_cache(maxsize=2)
+    @functools.lru_cache(maxsize=3)
     def rows_of(epoch: int) -> Rows:
         joined = join_at_random(chats, lengths, args.context + 1, np.random.default_rng([args.seed, epoch, 3]))
         return chat_rows(fitting(render(joined, tok), args.context), args.context)
 
     def take(numbers: np.ndarray) -> Batch:
-        rows = [rows_of(number // size).take(np.array([number % size])) for number in numbers]
+        while starts[-1] <= numbers.max():  # one epoch may need a row more than another
+            starts.append(starts[-1] + rows_of(len(starts) - 1).size)
+        epochs = np.searchsorted(starts, numbers, "right") - 1
+        rows = [rows_of(int(e)).take(np.array([n - starts[e]])) for e, n in zip(epochs, numbers, strict=True)]
         return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
 
-    size = rows_of(0).size
-    return Rows(size, take)
+    starts = [0]  # the number of each epoch's first row
+    return Rows(rows_of(0).size, take)
 
 
 def make_rows(inputs: Inputs, args: AnySettings) -> tuple[Rows, Rows | None, AnySettings]:

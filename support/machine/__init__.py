@@ -244,7 +244,7 @@ class Machine:
 
 
 def has_device(name: str) -> bool:
-    kind, _, index = name.partition(":")
+    kind, _, index = str(name).partition(":")
     counts = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
     return (index or "0").isdecimal() and int(index or 0) < counts.get(kind, 0)
 

@@ -52,15 +52,16 @@ def new_model(config: Config) -> GPT:
 def _check_forward(model: GPT) -> None:
     """The stages call `states`, `logits` and `loss`, and never `forward`. An edit there must not be ignored."""
     x, logits = torch.zeros(1, 1, dtype=torch.long), torch.linspace(-99, 99, model.config.vocab)[None, None]
-    with mock.patch.object(model, "logits", return_value=logits) as called:
-        result = model.eval()(x, x)
-    same_states = called.called and torch.equal(called.call_args.args[0], model.states(x))
+    states = torch.linspace(-99, 99, model.config.width)[None, None]
+    with mock.patch.multiple(model, states=mock.Mock(return_value=states), logits=(called := mock.Mock())):
+        called.return_value = logits
+        result = model(x, x)  # in training mode, since an edit may be only for that
+    same_states = called.called and torch.equal(called.call_args.args[0], states)
     if not (same_states and torch.equal(result[0], logits) and torch.equal(result[1], model.loss(logits, x))):
         raise UserError(
             "GPT.forward has been changed, but the stages call GPT.states, GPT.logits and GPT.loss one by one.\n"
             "Make your change in one of those three, or add a term to the loss in train.next_token_loss."
         )
-    model.train()
 
 
 def save(path: Path, config: Config, weights: dict[str, Tensor], tok: Tokenizer, step: int, **more: Any) -> None:

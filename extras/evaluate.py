@@ -139,7 +139,7 @@ def _read_questions(name: str, encoding: str | None, data: Path) -> list[_Questi
         return "endings" in keys or "choices" in keys
 
     found = []
-    for path, _ in files.find([name], data):
+    for path in files.find([name], data):
         for place, row in tables.rows(path, fits, _WANTED, encoding):
             try:
                 found.append(_readings(row))

@@ -55,7 +55,7 @@ def read(name: str, args: Namespace) -> tuple[list[Row], dict[Path, str]]:
     top, found = files.local(name, Path(args.data)), sources.find([name], Path(args.data), (), args.allow_skips)
     is_folder, digests = top.is_dir(), {}
     rows: list[Row] = []
-    for path, _ in found.sources:
+    for path, *_ in found.sources:
         kind, digest = converting.format_of(path), files.digest(path)
         try:
             if kind in tables.SUFFIXES or (not is_folder and (args.columns or args.template)):
@@ -73,7 +73,7 @@ def read(name: str, args: Namespace) -> tuple[list[Row], dict[Path, str]]:
             why = "without text" if isinstance(error, converting.NoText) else "without the columns"
             found.report.skip(path, why, lost=True, detail=str(error))
     found.check_and_print()
-    found.report.print_read(source.path for source in found.sources)
+    found.print_read()
     return _usable(rows, top.name, args.allow_skips), digests
 
 
@@ -81,7 +81,7 @@ def queries(name: str, args: Namespace) -> list[str]:
     """A text's lines, or a table's rows."""
     if files.local(name, Path(args.data)).is_dir():
         raise UserError(f"{name} is a folder: name one file")
-    path, templates = files.find([name], Path(args.data))[0].path, _templates(args)
+    path, templates = files.find([name], Path(args.data))[0], _templates(args)
     if templates or files.suffix(path) in tables.SUFFIXES:
         rows = _table(path, templates or ["{text}", "{question}"], args.encoding, None, need_answers=False)
     else:

@@ -1,7 +1,7 @@
 """Rows in any known layout to conversations, preferences or tasks. What is left out is told on standard error."""
 
 import argparse
-import os
+import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -14,69 +14,30 @@ from support.chats.row_report import RowReport, Unusable
 from support.cli import arguments
 from support.cli.console import progress
 from support.files import tables
-from support.files.skip_report import SkipReport, check_lost
-from tokenizer import Chat
+from support.files.finding import TABLES
+from support.files.skip_report import check_lost
 
 _T = TypeVar("_T")
-
-
-def read(
-    path: str | Path,
-    encoding: str | None = None,
-    data: str | Path = "data",
-    columns: Sequence[str] | None = None,
-    system: str | None = None,
-    *,
-    allow_skips: bool = False,
-    split: str = "train",
-) -> list[Chat]:
-    """The conversations in a file, a folder or at a URL, each a list of {"role", "content"}.
-
-    A reply that is only context, and not to be learned, also has "weight": 0. `columns` names the question's and then
-    the answer's, and `system` is the text for chats that bring none. Of a folder, `split` reads the files for "train",
-    "validation" or "test", or "all". Losing over a tenth of the rows is an error, unless `allow_skips`.
-    """
-    return _read("chat", layouts.conversation, path, encoding, data, columns, system, allow_skips, split)
-
-
-def read_pairs(
-    path: str | Path,
-    encoding: str | None = None,
-    data: str | Path = "data",
-    columns: Sequence[str] | None = None,
-    *,
-    allow_skips: bool = False,
-    split: str = "train",
-) -> list[tuple[Chat, Chat]]:
-    """Each preference as (chosen, rejected): two chats with the same prompt, whose own replies have "weight": 0."""
-    return _read("pair", layouts.preference, path, encoding, data, columns, None, allow_skips, split)
-
-
-def read_tasks(
-    path: str | Path,
-    encoding: str | None = None,
-    data: str | Path = "data",
-    columns: Sequence[str] | None = None,
-    system: str | None = None,
-    *,
-    allow_skips: bool = False,
-    split: str = "train",
-) -> list[tuple[Chat, str]]:
-    """Each task as (the prompt's turns, the answer), in the file's order. A prompt alone has the answer ""."""
-    return _read("task", layouts.task, path, encoding, data, columns, system, allow_skips, split)
 
 
 def _read(
     kind: str,
     convert: Callable[[dict[str, Any], Columns, str, RowReport], _T],
     path: str | Path,
-    encoding: str | None,
-    data: str | Path,
-    columns: Sequence[str] | None,
-    system: str | None,
-    allow_skips: bool,
-    split: str,
+    encoding: str | None = None,
+    data: str | Path = "data",
+    columns: Sequence[str] | None = None,
+    system: str | None = None,
+    *,
+    allow_skips: bool = False,
+    split: str = "train",
 ) -> list[_T]:
+    """What `convert` makes of each row in a file, in a folder or at a URL.
+
+    `columns` names the question's and then the answer's, and `system` is the text for chats that bring none. Of a
+    folder, `split` reads the files for "train", "validation" or "test", or "all". Losing over a tenth of the rows is
+    an error, unless `allow_skips`.
+    """
     names = _checked_columns(columns, kind)
     if not (isinstance(path, (str, Path)) and isinstance(data, (str, Path)) and path):
         raise UserError(f"path and data must each be one text or Path, not {path!r:.60} and {data!r:.60}")
@@ -89,26 +50,18 @@ def _read(
     if split not in ("train", "validation", "test", "all"):
         raise UserError(f'split must be "train", "validation", "test" or "all", not {split!r}')
     name = files.shareable(str(path), keep_path=True)
-    is_folder = os.path.isdir(os.path.expanduser(path))
-    if split in ("validation", "test") and not is_folder:
+    documents = (".pdf", ".docx", ".epub") if Path(path).expanduser().is_dir() else ()  # these hold no chats to lose
+    inputs = files.search([str(path)], Path(data), (), allow_skips, also=documents)
+    if split in ("validation", "test") and split not in (source.split for source in inputs.sources):
         return []
-    documents = (".pdf", ".docx", ".epub") if is_folder else ()  # unlike an archive, these hold no chats to lose
-    sources = files.search([str(path)], Path(data), [], skipped := SkipReport(), documents)
-    splits = [inside and files.published_split(file, Path(path).expanduser()) or "train" for file, inside in sources]
-    if split in ("validation", "test") and split not in splits:
-        return []
-    skipped.print_new()
-    skipped.check([file for file, _ in sources], allow_skips)
+    if split != "all":
+        inputs.leave_out(lambda one: None if (one.split or "train") == split else f"outside the {split} split")
+    inputs.leave_out(lambda one: "without a table" if one.in_folder and files.suffix(one.path) not in TABLES else None)
+    inputs.check_and_print()
     found: list[_T] = []
     report, unknown = RowReport(), []
-    for (file, in_folder), belongs in zip(sources, splits, strict=True):
+    for file, in_folder, *_ in inputs.sources:
         report.place, rows = str(file), []
-        if split not in ("all", belongs):
-            report.skip(f"a file of the {belongs} split: give its own path to read it")
-            continue
-        if in_folder and files.suffix(file) not in tables.SUFFIXES:
-            report.skip("a file that is not a table")
-            continue
         try:
             for place, outer in _rows(file, encoding, names, kind):
                 rows += [(place, row) for row in layouts.unnest(outer, names, kind, place)]
@@ -138,11 +91,17 @@ def _read(
     return found
 
 
+# Conversations, each a list of {"role", "content"}. A reply that is only context also has "weight": 0.
+read = functools.partial(_read, "chat", layouts.conversation)
+# Preferences, each (chosen, rejected): two conversations with the same prompt.
+read_pairs = functools.partial(_read, "pair", layouts.preference)
+# Tasks, each (the prompt's turns, the answer). A prompt alone has the answer "".
+read_tasks = functools.partial(_read, "task", layouts.task)
+
+
 def _checked_columns(columns: Sequence[str] | None, kind: str) -> Columns:
-    names, usage = (
-        [tables.key(name) for name in columns] if isinstance(columns, (list, tuple)) else [],
-        layouts.COLUMNS[kind],
-    )
+    names = [tables.key(name) for name in columns] if isinstance(columns, (list, tuple)) else []
+    usage = layouts.COLUMNS[kind]
     if columns and not len(usage.split()) <= len(names) == len(set(names)):
         raise UserError(f"--columns takes a list of different names, as in --columns {usage}, not {columns!r:.60}")
     return names

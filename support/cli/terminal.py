@@ -1,7 +1,5 @@
 """sample.py's input and output: messages, the commands of a chat, and text that is printed as it comes."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import sys

@@ -1,12 +1,9 @@
 """The four files of a data folder: reading them if they belong together, and building them."""
 
-from __future__ import annotations
-
-import copy
-import hashlib
 import json
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -17,8 +14,9 @@ from support import UserError, files
 from support.cli.console import note
 from support.corpus import held_out, sources, tokenizing, vocabulary
 from support.corpus.documents import passages
-from support.corpus.sources import Text
+from support.corpus.sources import Texts
 from support.files.disk import check_replaceable
+from support.files.finding import is_url
 from support.files.skip_report import SkipReport
 from tokenizer import Tokenizer
 
@@ -70,10 +68,13 @@ def read_about(data: Path) -> dict[str, Any] | None:
         return None
     if about["flatgpt_corpus"] > FORMAT:
         raise UserError(f"{data} was written by a newer flatgpt: update this one, or choose another --data")
-    return upgraded(about)
+    return renamed(upgraded(about), lambda name: name if is_url(name) else os.path.abspath(data / name))
 
 
-def write_about(data: Path, about: dict[str, Any]) -> None:
+def _write_about(data: Path, about: dict[str, Any]) -> None:
+    """Paths inside the project are stored from the data folder. So they do not name the user, and they move with it."""
+    project = Path.cwd() if data.absolute().is_relative_to(Path.cwd()) else data.parent
+    about = renamed(about, lambda name: os.path.relpath(name, data) if Path(name).is_relative_to(project) else name)
     with files.replacing(data / "corpus.json") as file:
         file.write(json.dumps(about).encode())
 
@@ -82,17 +83,17 @@ def upgraded(about: dict[str, Any]) -> dict[str, Any]:
     """Version 1 listed every file, and had no joint digest. Versions 1 and 2 kept a URL's query."""
     if about["flatgpt_corpus"] == 1:
         about = about | {"flatgpt_corpus": 2} | sources.summary(about["sources"])
-    return about | {"recipe": shareable_recipe(about["recipe"], keep_path=True)}
+    return renamed(about, lambda name: files.shareable(name, keep_path=True))
 
 
-def shareable_recipe(recipe: dict[str, Any], keep_path: bool) -> dict[str, Any]:
-    """The data flags, with `files.shareable` applied to every name in them."""
-    lists = {
-        flag: [files.shareable(name, keep_path) for name in recipe[flag]]
-        for flag in ("text", "val_text")
-        if recipe[flag]
-    }
-    return recipe | lists | {"tokenizer": files.shareable(recipe["tokenizer"], keep_path)}
+def renamed(about: dict[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
+    """A copy in which every path and URL has been through `rename`."""
+    recipe, listed = dict(about["recipe"]), about["sources"]
+    recipe |= {flag: [*map(rename, recipe[flag])] for flag in ("text", "val_text") if recipe[flag]}
+    if recipe["tokenizer"] not in vocabulary.KINDS:
+        recipe["tokenizer"] = rename(recipe["tokenizer"])
+    listed = listed and {part: [[rename(path), *rest] for path, *rest in some] for part, some in listed.items()}
+    return about | {"recipe": recipe, "sources": listed}
 
 
 def made_from(about: dict[str, Any]) -> list[Any]:
@@ -100,7 +101,7 @@ def made_from(about: dict[str, Any]) -> list[Any]:
     return [about["digest"], *(about["recipe"][name] for name in READING)]
 
 
-def build(data: Path, plan: dict[str, Any], texts: dict[str, Text], tok: Tokenizer | None) -> Corpus:
+def build(data: Path, plan: dict[str, Any], texts: Texts, tok: Tokenizer | None) -> Corpus:
     """Fill the folder, whose lock the caller holds. `plan` is the start of corpus.json, or all of an earlier one."""
     for name in _FILES:
         check_replaceable(data / name)
@@ -115,19 +116,16 @@ def build(data: Path, plan: dict[str, Any], texts: dict[str, Text], tok: Tokeniz
         tok = vocabulary.learn(found.sample, *about["learned"])
     about |= {"bytes": found.size, "opening": tokenizing.opening(found), "tokenizer": vocabulary.fingerprint(tok)}
     about.setdefault("chat", tok.spec["chat"])
-    identity = [about["tokenizer"], made_from(about), about.get("code_digest"), tok.encode("".join(found.sample[:1]))]
-    about.setdefault("id", hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32])
+    about["probe"] = tok.encode(vocabulary.PROBE)
+    about.setdefault("id", files.digest_of([made_from(about), *map(about.get, ("tokenizer", "code_digest", "probe"))]))
 
     with files.replacing(data / "train.bin") as train, files.replacing(data / "val.bin") as val:
-        about |= _write_tokens(tok, texts, found.split, held, about, train, val)
-        if any(plan[key] != about[key] for key in ("bytes", "tokens", "encoding_digest") if key in plan):
-            raise UserError(
-                "this run's files no longer give the same tokens: find its tokens with --data, "
-                "or undo any edit of Tokenizer.encode"
-            )
+        about["tokens"] = _write_tokens(tok, texts, found.split, held, about, train, val)
+        if any(plan[key] != about[key] for key in ("bytes", "tokens") if key in plan):
+            raise UserError("this run's files no longer give the same tokens: find its tokens with --data")
     with files.replacing(data / "tokenizer.json") as file:
         file.write(json.dumps(tok.spec | edit).encode())
-    write_about(data, about)
+    _write_about(data, about)
     tokens = f"{about['tokens']['train']:,} tokens, vocabulary {len(tok):,}"
     note(f"{found.size / 1e6:,.2f} MB in {found.documents:,} documents: {tokens}")
 
@@ -137,22 +135,7 @@ def build(data: Path, plan: dict[str, Any], texts: dict[str, Text], tok: Tokeniz
     return corpus
 
 
-def is_still_right(there: Corpus, plan: dict[str, Any], texts: dict[str, Text]) -> bool:
-    """Whether today's readers, split and `Tokenizer.train` would give the tokens that an earlier release wrote."""
-    found, _ = _first_pass(texts, plan)
-    if found.size != there.about["bytes"]:
-        return False
-    if found.split:
-        before = copy.copy(found.split)
-        before.skips_copies = False
-        text = enumerate(passages(texts["train"].sources, plan["recipe"]))
-        if any(found.split.side(number, passage) != before.side(number, passage) for number, (_, passage) in text):
-            return False
-    learned = there.about["learned"]
-    return not learned or vocabulary.learn(found.sample, *learned).token_bytes == there.tokenizer.token_bytes
-
-
-def _first_pass(texts: dict[str, Text], plan: dict[str, Any]) -> tuple[tokenizing.FirstPass, set[int]]:
+def _first_pass(texts: Texts, plan: dict[str, Any]) -> tuple[tokenizing.FirstPass, set[int]]:
     """Read everything once, so that all notes and mistakes come before the long work.
 
     The set has the fingerprints of the validation text, if the training text has any of them.
@@ -174,20 +157,20 @@ def _first_pass(texts: dict[str, Text], plan: dict[str, Any]) -> tuple[tokenizin
     if found.split:
         found.split.skips_copies = skips_copies
     if recipe["text"] and not recipe["limit"]:
-        train.report.print_read(source.path for source in train.sources)
+        train.print_read()
     return found, held if train.report.counts[held_out.COPIES] else set()
 
 
 def _write_tokens(
     tok: Tokenizer,
-    texts: dict[str, Text],
+    texts: Texts,
     split: held_out.Split | None,
     held: set[int],
     about: dict[str, Any],
     train: IO[bytes],
     val: IO[bytes],
-) -> dict[str, Any]:
-    """Write both token files, and return what corpus.json keeps of them."""
+) -> dict[str, int]:
+    """Write both token files, and count their tokens."""
     recipe, dtype = about["recipe"], "<u2" if len(tok) <= 65_536 else "<u4"
     header = json.dumps({"flatgpt_tokens": _TOKENS_FORMAT, "dtype": dtype, "id": about["id"]}).ljust(_HEADER).encode()
     train.write(header)
@@ -205,6 +188,4 @@ def _write_tokens(
         cut = max(1, len(ids) - 1 - len(ids) // 10)
         val.write(ids[:1].tobytes() + ids[cut:].tobytes())
         train.truncate(train.seek(_HEADER + cut * item))
-    tokens = {"train": (train.tell() - _HEADER) // item, "val": (val.tell() - _HEADER) // item}
-    start = np.fromfile(train.name, dtype, min(tokens["train"], vocabulary.CHECKED), offset=_HEADER)
-    return {"tokens": tokens, "encoding_digest": vocabulary.encoding_digest(tok, start)}
+    return {"train": (train.tell() - _HEADER) // item, "val": (val.tell() - _HEADER) // item}

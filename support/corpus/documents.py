@@ -1,7 +1,5 @@
 """Files to documents, and documents to passages small enough that memory stays flat."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Which passages are scored. What is scored is never trained on, also if the text holds it twice."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 from collections.abc import Iterator
@@ -74,4 +72,4 @@ def without(held: set[int], train: Passages, report: SkipReport) -> Passages:
 
 def _excerpts(passage: str) -> list[str]:
     """200 characters from the end of each line or sentence, which are the same wherever a text was cut."""
-    return [passage[end.end() : end.end() + 200] for end in re.finditer(r"[\n.]", passage[:-200])]
+    return re.findall(r"(?s)[\n.](?=(.{200}))", passage)

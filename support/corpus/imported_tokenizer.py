@@ -1,7 +1,5 @@
 """The adapter between tokenizer.py and the tokenizer of an imported model, which Hugging Face's library runs."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from support.cli.console import need

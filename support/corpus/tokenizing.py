@@ -1,7 +1,5 @@
 """Passages to token files: a sample for the tokenizer, and the ids."""
 
-from __future__ import annotations
-
 import itertools
 import os
 from collections.abc import Iterator

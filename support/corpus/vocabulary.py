@@ -1,27 +1,24 @@
 """Which tokenizer a corpus gets: a learned one or the user's, with any chat template that the user has edited."""
 
-from __future__ import annotations
-
 import base64
-import hashlib
 import inspect
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import sentencepiece as spm
 
 from support import UserError, files
 from support.cli.console import note
-from support.corpus.chat_template import load_tokenizer
 from support.files.finding import is_url
 from tokenizer import Tokenizer
 
 KINDS = ("bpe", "unigram", "char")
-CHECKED = 10_000  # tokens whose text is encoded again, to notice an edit of `Tokenizer.encode`
-_PROBE = "The  Owl's 1234 eggs,\n\n\tx² ﬁ É 語 🦉 <|end|> " + "".join(map(chr, range(33, 127)))
+_ROLES = ("system", "user", "assistant", "tool")
+# The ids of this text are kept with the tokens, so that a stopped run notices an edit of `Tokenizer.encode`.
+PROBE = "The  Owl's 1234 eggs,\n\n\tx² ﬁ É 語 🦉 and then " + "".join(map(chr, range(33, 127)))
 
 
 def default_size(text_bytes: int, largest: int) -> int:
@@ -38,37 +35,20 @@ def learn(sample: list[str], kind: str, size: int) -> Tokenizer:
 
 def fingerprint(tok: Tokenizer) -> str:
     """Of what decides the ids. The chat template does not, so a user may edit it."""
-    return hashlib.sha256(json.dumps(tok.spec | {"chat": None}, sort_keys=True).encode()).hexdigest()[:32]
+    return files.digest_of(tok.spec | {"chat": None})
 
 
 def code_digest() -> str:
     """Changes when a learner edits the functions that make the tokens."""
-    code = inspect.getsource(Tokenizer.encode) + inspect.getsource(Tokenizer.train)
-    return hashlib.sha256(code.encode()).hexdigest()[:32]
+    return files.digest_of([inspect.getsource(Tokenizer.encode), inspect.getsource(Tokenizer.train)])
 
 
-def encoding_digest(tok: Tokenizer, train: np.ndarray) -> str:
-    """Of the ids that `encode` gives for some of the training text, and for all kinds of characters."""
-    text = _start_of(train, tok)
-    ids = [tok.encode(_PROBE), *(tok.encode(text[i : i + 1000]) for i in range(0, len(text), 1000))]
-    return hashlib.sha256(json.dumps(ids).encode()).hexdigest()[:32]
-
-
-def encodes_as_before(tok: Tokenizer, train: np.ndarray, about: dict[str, Any]) -> bool:
+def encodes_as_before(tok: Tokenizer, about: dict[str, Any]) -> bool:
     """Whether `encode` still does what it did for these tokens. Before version 3, that was what sentencepiece does."""
-    if "encoding_digest" in about:
-        return encoding_digest(tok, train) == about["encoding_digest"]
-    if tok.imported:
-        return True
+    if "probe" in about or tok.imported:
+        return tok.encode(PROBE) == about.get("probe", tok.encode(PROBE))
     library = spm.SentencePieceProcessor(model_proto=base64.b64decode(tok.spec["sentencepiece"]))
-    text = (
-        (_PROBE + _start_of(train, tok)).replace("\u2581", "").replace("<|", "")
-    )  # the corners in which the two differ
-    return tok.encode(text) == library.encode(text)
-
-
-def _start_of(train: np.ndarray, tok: Tokenizer) -> str:
-    return b"".join(tok.token_bytes[token] for token in train[:CHECKED].tolist()).decode(errors="ignore")
+    return tok.encode(PROBE) == library.encode(PROBE)
 
 
 def named(name: str, data: Path) -> Tokenizer:
@@ -119,3 +99,32 @@ def edited(data: Path, about: dict[str, Any] | None, new: Tokenizer | None) -> d
         )
     note(f"keeping the edited chat template in {path}")
     return {"chat": old.spec["chat"]}
+
+
+def load_tokenizer(path: Path) -> Tokenizer:
+    try:
+        tok = Tokenizer.load(path)
+    except ValueError as error:
+        if isinstance(error.__cause__, json.JSONDecodeError):
+            raise UserError(f"{path} is broken JSON ({error.__cause__})") from None
+        raise UserError(str(error) if error.__cause__ else f"{path}: {error}") from None
+    if mistake := _mistake(tok):
+        raise UserError(f"{path}: `chat` {mistake}")
+    return tok
+
+
+def _mistake(tok: Tokenizer) -> str | None:
+    """A user may edit `chat` in tokenizer.json. A typo there must be named, and not be learned as if it were text."""
+    form = tok.spec.get("chat")
+    if not isinstance(form, dict) or form.keys() != {"start", "system", "roles"} or not isinstance(form["roles"], dict):
+        has = ", ".join(form) if isinstance(form, dict) else "none"
+        return f"needs the keys start, system and roles, with an object in roles. It has {has}"
+    for role in (*_ROLES, *form["roles"]):
+        if not isinstance(pair := form["roles"].get(role), list) or len(pair) != 2:
+            return f"needs a list of what opens and what closes the role {role!r}. Its roles are {form['roles']}"
+    for text in (form["start"], form["system"], *(text for pair in form["roles"].values() for text in pair)):
+        if not isinstance(text, str):
+            return f"has {text!r} where it needs a text in quotation marks"
+        if not tok.imported and (typos := set(re.findall(r"<\|[^\s<>]*>?|<\w+\|>", text)) - tok.markers.keys()):
+            return f"has {min(typos)}, which is not one of the special tokens {', '.join(tok.markers)}"
+    return None

@@ -7,8 +7,6 @@ This is a scratchpad (Nye et al. 2021, arXiv:2112.00114), or chain of thought:
     7+5+0=12,4+8+1=13,3+2+1=6. It is 632.
 """
 
-from __future__ import annotations
-
 import hashlib
 import random
 from collections.abc import Sequence

@@ -4,8 +4,6 @@ Given a few hundred names, a model learns them by heart and fails on the next on
 can only learn to copy, as an induction head does (Olsson et al. 2022, arXiv:2209.11895). So most names are made up.
 """
 
-from __future__ import annotations
-
 import random
 from collections.abc import Sequence
 

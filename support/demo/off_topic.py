@@ -4,8 +4,6 @@ A model replies in the manner of its chats, whatever it is asked. If every chat 
 chats ask nonsense, which is varied enough that the simplest rule to learn is "anything else gets I don't know".
 """
 
-from __future__ import annotations
-
 import random
 from collections.abc import Sequence
 

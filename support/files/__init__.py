@@ -1,30 +1,15 @@
 """Any path or URL to clean text, and writing a file so that it is either whole or absent."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from support.files.decoding import clean, open_text, suffix
-from support.files.disk import digest, is_ours, replacing
+from support.files.disk import digest, digest_of, is_ours, replacing
 from support.files.download import without_secrets
-from support.files.finding import Source, is_url, local, published_split, search
-from support.files.skip_report import SkipReport
+from support.files.finding import Source, is_url, local, search
 
-__all__ = [
-    "Source",
-    "absolute",
-    "clean",
-    "digest",
-    "find",
-    "is_ours",
-    "local",
-    "open_text",
-    "published_split",
-    "replacing",
-    "suffix",
-]
+__all__ = ["Source", "clean", "digest", "digest_of", "is_ours", "local", "open_text", "replacing", "search", "suffix"]
 
 
 def absolute(name: str) -> str:
@@ -46,9 +31,8 @@ def shareable(name: str, keep_path: bool = False) -> str:
     return str(path.relative_to(Path.cwd())) if is_inside else "~" if path == Path.home() else path.name
 
 
-def find(names: Sequence[str], data: Path, avoid: Sequence[Path] = ()) -> list[Source]:
-    """The files behind any mix of files, folders and URLs: each once, in a fixed order. Notes name the rest."""
-    report = SkipReport()
-    found = search(names, data, avoid, report)
-    report.print_new()
-    return found
+def find(names: Sequence[str], data: Path) -> list[Path]:
+    """The files behind any mix of files, folders and URLs. Notes name the rest."""
+    found = search(names, data)
+    found.report.print_new()
+    return [source.path for source in found.sources]

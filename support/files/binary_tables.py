@@ -1,7 +1,5 @@
 """The tables that are not text: parquet and Arrow through pyarrow, and Excel workbooks through openpyxl."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterator
 from pathlib import Path

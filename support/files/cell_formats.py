@@ -1,7 +1,5 @@
 """A spreadsheet's value as its cell shows it: 1234 in the format 00000 is 01234, and 0.15 in 0% is 15%."""
 
-from __future__ import annotations
-
 import datetime
 import re
 from decimal import ROUND_HALF_UP, Context, Decimal

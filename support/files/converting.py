@@ -1,7 +1,5 @@
 """What a reader sees of a web page, Markdown, PDF, DOCX or EPUB file, as Markdown or plain text."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import logging
@@ -118,6 +116,7 @@ def _pdf_text(pages: Any, path: Path, report: SkipReport) -> str:
     for page in pages:
         with contextlib.suppress(Exception):  # a damaged page is counted like a scanned one
             texts += filter(str.strip, [page.extract_text()])
-    if texts and len(texts) < len(pages):
-        report.lose_pages(path, len(pages) - len(texts), len(pages))
+    if texts and (lost := len(pages) - len(texts)):
+        report.count("PDF pages without text, which may be scanned or damaged (OCR may read them)", path, lost)
+        report.lost[path] = lost / len(pages)
     return "\n".join(texts)

@@ -1,7 +1,5 @@
 """A file's bytes to clean text: decompressed, decoded, and with one kind of line end."""
 
-from __future__ import annotations
-
 import bz2
 import codecs
 import contextlib

@@ -1,8 +1,7 @@
-"""Writing a file so that it is either whole or absent, and recognising a file later."""
-
-from __future__ import annotations
+"""Writing a file so that it is either whole or absent, holding a folder, and recognising a file later."""
 
 import hashlib
+import json
 import os
 import re
 import secrets
@@ -13,7 +12,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
+import filelock
+
 from support import UserError
+from support.cli.console import note
 
 _PATIENCE = 5.0  # seconds
 
@@ -58,6 +60,22 @@ def _replace(new: Path, path: Path) -> None:
             time.sleep(0.05)
 
 
+@contextmanager
+def lock(folder: Path, wait: bool) -> Iterator[None]:
+    """Hold the folder until this process lets go or ends. If another holds it, wait or raise BlockingIOError."""
+    folder.mkdir(parents=True, exist_ok=True)
+    file = filelock.FileLock(folder / ".flatgpt.lock")
+    try:
+        held = file.acquire(timeout=0)
+    except filelock.Timeout:
+        if not wait:
+            raise BlockingIOError(f"{folder} is in use") from None
+        note(f"waiting for another run, which is using {folder}")
+        held = file.acquire()
+    with held:
+        yield
+
+
 def digest(path: Path) -> str:
     """A fingerprint of the content. Sizes and dates can stay the same when a file changes."""
     sha = hashlib.sha256()
@@ -65,6 +83,11 @@ def digest(path: Path) -> str:
         while block := file.read(1 << 20):
             sha.update(block)
     return sha.hexdigest()[:32]
+
+
+def digest_of(value: object) -> str:
+    """The same for anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def is_ours(path: Path) -> bool:

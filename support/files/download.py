@@ -1,7 +1,5 @@
 """An http(s) URL to a file on disk."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import http.client

@@ -1,18 +1,17 @@
 """Files, folders and URLs to the files that can be read, with a report of the rest."""
 
-from __future__ import annotations
-
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from support import UserError
-from support.cli.console import progress
+from support.cli.console import note, progress
 from support.files import decoding, left_out
 from support.files.download import download
-from support.files.skip_report import SkipReport
+from support.files.skip_report import SkipReport, listing
 
 _BINARY_TABLES = (".parquet", ".arrow", ".xlsx")
 TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", *_BINARY_TABLES)
@@ -21,7 +20,6 @@ _SPLIT = re.compile(
 )
 _HIDDEN_ON_WINDOWS = ("desktop.ini", "thumbs.db")
 _ARCHIVES = (".zip", ".tar", ".tgz", ".txz", ".tbz2", ".7z", ".rar")
-_AN_ARCHIVE = "an archive: unpack it first"
 _WITHOUT_TEXT = (  # pictures, sound, film, fonts, compiled code and weights: skipping these loses nothing
     ".png .jpg .jpeg .gif .webp .bmp .tif .tiff .ico .heic .avif .psd .mp3 .wav .flac .ogg .m4a .mp4 .mov .mkv .avi "
     ".webm .ttf .otf .woff .woff2 .eot .pyc .so .o .a .dll .dylib .exe .class .jar .wasm .pt .safetensors .gguf"
@@ -31,6 +29,39 @@ _WITHOUT_TEXT = (  # pictures, sound, film, fonts, compiled code and weights: sk
 class Source(NamedTuple):
     path: Path
     in_folder: bool  # found by walking a folder, rather than named by the user
+    split: str | None = None  # "train", "validation" or "test", if that folder is a published data set
+    digest: str = ""  # of the content, for those who have asked
+
+
+@dataclass
+class Found:
+    """The files behind some names, and the report of what is left out of them."""
+
+    sources: list[Source]
+    allow_skips: bool = False
+    report: SkipReport = field(default_factory=SkipReport)
+
+    def leave_out(self, why: Callable[[Source], str | None], lost: bool = False) -> None:
+        """Skip each file for which `why` gives a reason."""
+        reasons = {source: why(source) for source in self.sources}
+        self.sources = [source for source, reason in reasons.items() if not reason]
+        for source, reason in reasons.items():
+            if reason:
+                self.report.skip(source.path, reason, lost)
+
+    def keep_split(self, wanted: str) -> None:
+        why = "of the {} split (name one to have it read)"
+        self.leave_out(lambda source: None if source.split in (None, wanted) else why.format(source.split))
+
+    def check_and_print(self) -> None:
+        """Say what was left out, and stop if too much of it was lost."""
+        self.report.print_new()
+        self.report.check((source.path for source in self.sources), self.allow_skips)
+
+    def print_read(self) -> None:
+        skipped = set().union(*self.report.skipped.values())
+        if len(read := [source.path for source in self.sources if source.path not in skipped]) > 1:
+            note(f"read {len(read):,} files: {listing(read)}")
 
 
 def is_url(name: str) -> bool:
@@ -50,11 +81,11 @@ def local(name: str, data: Path) -> Path:
 
 
 def search(
-    names: Sequence[str], data: Path, avoid: Sequence[Path], report: SkipReport, also: Collection[str] = ()
-) -> list[Source]:
+    names: Sequence[str], data: Path, avoid: Sequence[Path] = (), allow_skips: bool = False, also: Collection[str] = ()
+) -> Found:
     """Each file once, in a fixed order. `also` has the endings of further binary formats that the caller reads."""
     found: dict[Path, Source] = {}
-    avoided = {folder.resolve(): "under --out" for folder in avoid}
+    report, avoided = SkipReport(), {folder.resolve(): "under --out" for folder in avoid}
     avoided[(data / "downloads").resolve()] = "among the downloads"
     chats = (data / "chats.jsonl").resolve()
     for name in names:
@@ -70,14 +101,12 @@ def search(
             elif unreadable and path.suffix.lower() in _WITHOUT_TEXT:
                 report.skip(path, "binary")
             elif unreadable:
-                why = "packed" if unreadable == _AN_ARCHIVE else "of an unknown format"
-                report.skip(path, why, lost=True, detail=f"{path.name} is {unreadable}")
-            else:
-                if real in found:
-                    report.count("files that are named more than once, and are read only once", path)
-                if real not in found or not in_folder:
-                    found[real] = Source(path, in_folder)
-    return list(found.values())
+                report.skip(path, "that cannot be read", lost=True, detail=f"{path.name} is {unreadable}")
+            elif not in_folder:
+                found[real] = Source(path, False)
+            elif real not in found:
+                found[real] = Source(path, True, published_split(path, top))
+    return Found(list(found.values()), allow_skips, report)
 
 
 def _walk(folder: Path, avoided: dict[Path, str], visited: set[Path], report: SkipReport) -> Iterator[Path]:
@@ -96,13 +125,13 @@ def _walk(folder: Path, avoided: dict[Path, str], visited: set[Path], report: Sk
             yield from _walk(path, avoided, visited, report)
 
 
-def published_split(path: Path, folder: Path) -> Literal["train", "validation", "test"] | None:
+def published_split(path: Path, folder: Path) -> str | None:
     """Which split of a data set a file is, by the part of its path below the `folder` that the user named.
 
     test.jsonl and validation.csv always are one. test-0001.parquet, wiki.valid.txt and dev/a.txt are one only if the
     same name is there both for training and for scoring. So test_cases.json and a folder of notes called dev are not.
     """
-    if not folder.is_dir() or (kind := decoding.suffix(path)) not in (*TABLES, ".txt", ".raw", ".tokens"):
+    if (kind := decoding.suffix(path)) not in (*TABLES, ".txt", ".raw", ".tokens"):
         return None
     for part in reversed(path.relative_to(folder).parts):
         word, path = _SPLIT.search(part), path.parent
@@ -124,7 +153,7 @@ def _why_unreadable(path: Path, also: Collection[str]) -> str | None:
     """What the file is and what to do about it, unless it is text or a known binary format."""
     kind = decoding.suffix(path)
     if kind in _ARCHIVES:
-        return _AN_ARCHIVE
+        return "an archive: unpack it first"
     start = decoding.head(path)
     if start.startswith("version https://git-lfs.github.com/spec/") and "oid sha256:" in start:
         raise UserError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` in its folder")

@@ -1,7 +1,5 @@
 """What a folder may hold that is no text of the user's to learn or quote: secrets, metadata, and our own output."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 

@@ -1,9 +1,7 @@
 """A report of what was left out of the user's files or read in a doubtful way, told in one line for each kind."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from tqdm import tqdm
@@ -23,9 +21,8 @@ def check_lost(lost: float, total: float, what: str, remedy: str, allowed: bool)
 
 class SkipReport:
     def __init__(self) -> None:
-        self._skipped: dict[str, dict[Path, int]] = defaultdict(dict)  # for each reason, the files and their sizes
-        self._lost: set[str] = set()  # the reasons whose files may hold text that the user wanted
-        self._pages: dict[Path, tuple[int, int]] = {}  # how many of a PDF's pages were lost, and of how many
+        self.skipped: dict[str, list[Path]] = defaultdict(list)  # for each reason, the files
+        self.lost: dict[Path, float] = {}  # the share of each file that may be text which the user wanted
         self.counts: Counter[str] = Counter()
         self._first: dict[str, object] = {}
         self._printed: set[str] = set()
@@ -33,13 +30,9 @@ class SkipReport:
     def skip(self, path: Path, why: str, lost: bool = False, detail: str = "") -> None:
         """Leave a file out. `why` follows a number, as in "3 hidden". The first file's `detail` is shown."""
         self._first.setdefault(why, f". {detail}" if detail else "")
-        self._skipped[why][path] = path.stat().st_size if path.is_file() else 0
+        self.skipped[why].append(path)
         if lost:
-            self._lost.add(why)
-
-    def lose_pages(self, path: Path, lost: int, pages: int) -> None:
-        self._pages[path] = lost, pages
-        self.count("PDF pages without text, which may be scanned or damaged (OCR may read them)", path, lost)
+            self.lost[path] = 1
 
     def count(self, what: str, place: object, times: int = 1) -> None:
         """Count something that is worth a note, and keep the place where it first happened."""
@@ -48,47 +41,38 @@ class SkipReport:
 
     def print_new(self) -> None:
         """Print what has not been printed yet."""
-        lines = [
-            f"skipped {len(sizes):,} {why}: {_listing(sizes)}{self._first[why]}" for why, sizes in self._skipped.items()
-        ]
+        lines = [f"skipped {len(got):,} {why}: {listing(got)}{self._first[why]}" for why, got in self.skipped.items()]
         lines += [f"{what}: {times:,} (the first: {self._first[what]})" for what, times in self.counts.items()]
         for line in lines:
             if line not in self._printed:
                 note(line)
         self._printed.update(lines)
 
-    def print_read(self, found: Iterable[Path]) -> None:
-        """Say which files were read, unless there is only one."""
-        skipped = {path for sizes in self._skipped.values() for path in sizes}
-        sizes = {path: path.stat().st_size for path in found if path not in skipped}
-        if len(sizes) > 1:
-            note(f"read {len(sizes):,} files: {_listing(sizes)}")
-
-    def check(self, found: Iterable[Path], allow_skips: bool = False) -> None:
-        """Apply the rule for lost data to the files' bytes. A page counts as an even share of its file."""
-        lost = {path: size for why in self._lost for path, size in self._skipped[why].items()}
-        sizes = {path: path.stat().st_size for path in found} | lost if lost or self._pages else {}
-        lost |= {path: sizes[path] * some // pages for path, (some, pages) in self._pages.items() if path in sizes}
-        total = sum(sizes.values())
-        what = f"{_size(sum(lost.values()))} of {_size(total)} cannot be read: {_listing(lost)}"
-        if len(sizes) == 1 and self._pages:
-            what = "{:,} of the {:,} pages of {} have no text".format(*next(iter(self._pages.values())), *sizes)
-        remedy = "Make them readable as the notes above say, or name only the files and folders that you want"
-        check_lost(sum(lost.values()), total, what, remedy, allow_skips)
+    def check(self, found: Iterable[Path], allow_skips: bool) -> None:
+        """Apply the rule for lost data to the files' bytes."""
+        if self.lost:
+            lost = int(sum(_size(path) * share for path, share in self.lost.items()))
+            total = _size(*{*found, *self.lost})
+            what = f"{lost / max(1, total):.0%} of {_bytes(total)} cannot be read: {listing(self.lost)}"
+            remedy = "Make them readable as the notes above say, or name only the files and folders that you want"
+            check_lost(lost, total, what, remedy, allow_skips)
 
 
-def _listing(sizes: dict[Path, int]) -> str:
+def listing(paths: Collection[Path]) -> str:
     """A few files by name, and more by their endings, the largest first."""
     groups: dict[str, list[Path]] = defaultdict(list)
-    for path in sizes:
-        groups[path.name if len(sizes) <= 4 else path.suffix.lower() or "without an ending"].append(path)
-    totals = Counter({name: sum(sizes[path] for path in paths) for name, paths in groups.items()})
+    for path in paths:
+        groups[path.name if len(paths) <= 4 else path.suffix.lower() or "without an ending"].append(path)
     parts = []
-    for name, total in totals.most_common(6):
+    for name, total in Counter({name: _size(*group) for name, group in groups.items()}).most_common(6):
         label = f"{len(groups[name]):,} {name}" if len(groups[name]) > 1 else groups[name][0].name
-        parts.append(f"{label} ({_size(total)})" if total else label)
+        parts.append(f"{label} ({_bytes(total)})" if total else label)
     return ", ".join(parts) + (", and others" if len(groups) > 6 else "")
 
 
-def _size(size: int) -> str:
+def _size(*paths: Path) -> int:
+    return sum(path.stat().st_size for path in paths if path.is_file())
+
+
+def _bytes(size: int) -> str:
     return f"{size} B" if size < 1000 else tqdm.format_sizeof(size, "B")

@@ -1,7 +1,5 @@
 """JSON Lines, JSON, CSV, TSV, Excel, parquet and Arrow to rows, each with the place where it stands."""
 
-from __future__ import annotations
-
 import csv
 import itertools
 import json

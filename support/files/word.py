@@ -1,7 +1,5 @@
 """A DOCX file, changed so that pandoc reads from it what Word shows."""
 
-from __future__ import annotations
-
 import io
 import re
 import zipfile

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from model import GPT, Config
 from support import UserError, files
-from support.corpus.chat_template import load_tokenizer
+from support.corpus.vocabulary import load_tokenizer
 from support.runs.upgrade import upgrade
 from tokenizer import Tokenizer
 

@@ -24,7 +24,7 @@ from model import GPT, LONG_ROW, Attention, can_fuse
 from support import UserError, corpus
 from support.cli.console import command, note, progress, show, speak_up, speaks
 from support.cli.settings import PATHS, RunSettings, TextSettings, as_flags, shareable
-from support.files.locking import lock
+from support.files.disk import lock
 from support.machine import Machine
 from support.runs import checkpoint, run_folder, signals
 from support.runs.checkpoint import Start

@@ -13,7 +13,7 @@ from test_corpus import DOCS, documents, prepare, put
 
 from support import UserError, files
 from support.corpus import data_folder, tokenizing
-from support.files import disk, locking
+from support.files import disk
 from support.machine import Machine
 
 only_windows = pytest.mark.skipif(sys.platform != "win32", reason="elsewhere an open file can be replaced")
@@ -40,13 +40,13 @@ def test_a_closed_pipe_ends_a_script_quietly():
 
 
 def test_a_folder_is_held_against_other_processes_until_its_holder_is_killed():
-    hold = "from support.files.locking import *\nwith lock(Path('runs/a'), wait=False): print(flush=True); input()"
+    hold = "from support.files.disk import *\nwith lock(Path('runs/a'), wait=False): print(flush=True); input()"
     with start(hold) as process:
         assert process.stdout.readline()
-        with pytest.raises(BlockingIOError), locking.lock(Path("runs/../runs/a").absolute(), wait=False):
+        with pytest.raises(BlockingIOError), disk.lock(Path("runs/../runs/a").absolute(), wait=False):
             pass
         process.kill()
-    with locking.lock(Path("runs/a"), wait=True):
+    with disk.lock(Path("runs/a"), wait=True):
         pass
 
 

@@ -13,7 +13,7 @@ from test_corpus import prepare, put
 import train
 from support import UserError, corpus
 from support.corpus import data_folder, sources, tokenizing
-from support.files import locking
+from support.files import disk
 from tokenizer import Tokenizer
 
 
@@ -22,9 +22,9 @@ def restore(made, about=None, text=None):
 
 
 def test_the_lock_admits_one():
-    with locking.lock(Path("d"), wait=False), pytest.raises(BlockingIOError), locking.lock(Path("d"), wait=False):
+    with disk.lock(Path("d"), wait=False), pytest.raises(BlockingIOError), disk.lock(Path("d"), wait=False):
         pass
-    with locking.lock(Path("d"), wait=False):
+    with disk.lock(Path("d"), wait=False):
         pass
 
 
@@ -40,7 +40,7 @@ def test_of_two_runs_one_builds_and_the_other_waits(second, builds, monkeypatch)
         return survey(*args, **options)
 
     monkeypatch.setattr(tokenizing, "first_pass", slow_survey)
-    monkeypatch.setattr(locking, "note", lambda _: waiting.set())
+    monkeypatch.setattr(disk, "note", lambda _: waiting.set())
     with ThreadPoolExecutor() as pool:
         first = pool.submit(prepare, "--text", "text.txt")
         assert building.wait(10)
@@ -65,9 +65,8 @@ def test_a_moved_project_finds_its_text(record, monkeypatch, capsys):
     made = prepare("--text", "my/notes")
     about, ids = made.about, made.train.tolist()
     if record == "version 1":
-        about = {key: about[key] for key in about.keys() - {"digest", "chat", "code_digest", "encoding_digest"}} | {
-            "flatgpt_corpus": 1,
-            "id": "other",
+        about = {key: about[key] for key in about.keys() - {"digest", "chat", "code_digest", "probe"}} | {
+            "flatgpt_corpus": 1
         }
     monkeypatch.chdir("..")
     shutil.copytree("old", "new")
@@ -150,7 +149,9 @@ def by_characters(texts, vocab, kind):
 
 
 def as_version_2(made):
-    about = {key: value for key, value in made.about.items() if not key.endswith("_digest")} | {"flatgpt_corpus": 2}
+    about = {key: value for key, value in made.about.items() if key not in ("code_digest", "probe")} | {
+        "flatgpt_corpus": 2
+    }
     put("data/corpus.json", json.dumps(about))
     return about
 
@@ -169,14 +170,10 @@ def test_an_edited_tokenizer_meets_no_stale_tokens(edit, is_old, flags, monkeypa
     assert ids[1:] != new.train[1:].tolist() == new.tokenizer.encode(prose(20).title())
 
 
-def test_an_earlier_releases_tokens_are_reused_unless_they_hold_a_copy_of_what_is_scored(capsys):
+def test_an_earlier_releases_tokens_are_made_again_except_for_its_stopped_runs():
     rows = [json.dumps({"text": prose(3, seed)}) + "\n" for seed in range(60)]
-    as_version_2(prepare("--text", put("a.jsonl", "".join(rows))))
-    written = Path("data/train.bin").stat().st_mtime_ns
-    assert prepare("--text", "a.jsonl").about["flatgpt_corpus"] == 3
-    assert Path("data/train.bin").stat().st_mtime_ns == written
     made = prepare("--text", put("a.jsonl", "".join(rows + rows[12:13])))
-    old = {key: value for key, value in as_version_2(made).items() if key != "tokens"}
+    old = {key: value for key, value in as_version_2(made).items() if key != "tokens"} | {"id": "old"}
     shutil.rmtree("data")
     with_copy = data_folder.build(
         Path("data"), old, sources.gather(old["recipe"], Path("data"), Path()), made.tokenizer
@@ -198,3 +195,11 @@ def test_what_a_final_checkpoint_keeps_names_no_home(folder, monkeypatch):
     put("project/x", "")
     monkeypatch.chdir("project")
     assert "wren" not in json.dumps(corpus.shareable(prepare("--text", text).about))
+
+
+def test_the_data_folder_names_no_home_and_moves_with_its_project(folder, monkeypatch):
+    prepare("--text", put("old/a.txt", prose(20)), "--data", "old/data/a")
+    assert folder.name not in Path("old/data/a/corpus.json").read_text()
+    Path("old").rename("new")
+    monkeypatch.chdir("new")
+    assert len(prepare("--data", "data/a", "--vocab", 290).tokenizer) == 290

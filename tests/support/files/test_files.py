@@ -19,7 +19,7 @@ from test_corpus import DOCS, JSONL, documents, prepare, put
 
 from support import UserError, corpus, files
 from support.corpus import sources
-from support.files import converting, decoding, tables
+from support.files import converting, decoding, finding, tables
 from support.files.skip_report import SkipReport
 
 NOISE = random.Random(0).randbytes(50_000)
@@ -85,7 +85,7 @@ def test_history_pictures_and_earlier_runs_are_counted_but_stop_nothing(capsys):
         put(f"d/{name}", NOISE)
     assert documents("--text", "d", "d/README.md", "--out", "d/runs") == DOCS[:1]
     said = capsys.readouterr().err
-    assert "5 .png (250kB)" in said and "2 under --out" in said and "named more than once" in said
+    assert "5 .png (250kB)" in said and "2 under --out" in said
 
 
 @pytest.mark.parametrize(
@@ -205,7 +205,7 @@ def test_secrets_in_a_folder_are_left_out_unless_they_are_named(capsys):
     harmless["links.txt"] = "See Risk-Adjusted-Returns-Of-The-Common-Barn-Owl"
     for name, text in (secrets | harmless).items():
         put(f"d/{name}", text)
-    assert {source.path.name for source in files.find(["d"], Path("data"))} == harmless.keys()
+    assert {path.name for path in files.find(["d"], Path("data"))} == harmless.keys()
     assert "skipped 6 that may hold secrets" in capsys.readouterr().err
     assert len(files.find(["d", "d/deploy"], Path("data"))) == 5
 
@@ -224,7 +224,7 @@ def test_secrets_in_a_folder_are_left_out_unless_they_are_named(capsys):
 )
 def test_published_splits(splits):
     paths = {name: Path(put(f"test/{name}", "x")) for name in splits}
-    assert {name: files.published_split(path, Path("test")) for name, path in paths.items()} == splits
+    assert {name: finding.published_split(path, Path("test")) for name, path in paths.items()} == splits
 
 
 def test_a_shareable_name_has_no_secret_and_no_home(folder):
@@ -237,7 +237,7 @@ def test_a_shareable_name_has_no_secret_and_no_home(folder):
 def test_pages_without_text_are_counted_and_refused_past_a_tenth(capsys):
     assert documents("--text", put("a.pdf", pdf("", *[STORY] * 9))) == ["\n".join([STORY] * 9)]
     assert "scanned or damaged (OCR may read them): 1" in capsys.readouterr().err
-    with pytest.raises(UserError, match="(?s)1 of the 2 pages of .*b.pdf have no text.*--allow-skips"):
+    with pytest.raises(UserError, match="(?s)50% of .*b.pdf.*--allow-skips"):
         documents("--text", put("b.pdf", pdf("", STORY)))
 
 

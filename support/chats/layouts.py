@@ -264,13 +264,13 @@ def _prompt(row: dict[str, Any], ask: str, report: RowReport, alone: bool = Fals
     if not alone:
         found |= {name: messages.text(row.pop(name), report) for name in ("input", "context") if name in row}
         choices = ("choices", "options") if ask != "prompt" else ()  # beside a prompt, they are an API call's log
-        for name in ("instruction", "question", "passage", *choices):
+        for name in ("instruction", "question", "passage", "body", *choices):
             extra = messages.text(row.pop(name, None), report)
             if not all(any(line in text for text in found.values()) for line in extra.splitlines()):  # no repeats
                 found[name] = extra
-    order = ["instruction", "context", "passage", "question", ask, "input", "choices", "options"]
+    order = ["instruction", "context", "passage", "body", "question", ask, "input", "choices", "options"]
     if ask == "instruction":  # a passage comes before a question, and after an instruction
-        order = ["instruction", "input", "context", "passage", "question", "choices", "options"]
+        order = ["instruction", "input", "context", "passage", "body", "question", "choices", "options"]
     question = "\n\n".join(text for name in order if (text := found.pop(name, "")).strip())
     return [*_history(row, report), {"role": "user", "content": question}]
 

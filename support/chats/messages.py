@@ -144,16 +144,11 @@ def refuse_templates(chat: list[Turn]) -> None:
 
 
 def tools(fields: dict[str, Any], shown: str) -> list[str]:
-    """A line for each tool that the model may call, unless the text that it is `shown` defines that tool already."""
+    """A line for each tool that the model may call, unless the text that it is `shown` has that line already."""
     listed = parsed(take(fields, "tools", "functions"))
     found = [parsed(tool) for tool in (listed if isinstance(listed, list) else [listed])]
     lines = [written(tool["function"] if _keys(tool) == {"type", "function"} else tool) for tool in found]
-    return [line for line in lines if "{" in line and not _defines(shown, line)]
-
-
-def _defines(text: str, tool: str) -> bool:
-    name = re.search(r'"name": "([^"]+)"', tool)
-    return bool(name and re.search(rf"""["']name["']: ?["']{re.escape(name[1])}["']""", text))
+    return [line for line in lines if "{" in line and line not in shown]
 
 
 def refuse_media(fields: dict[str, Any]) -> None:

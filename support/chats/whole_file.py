@@ -6,7 +6,7 @@ from typing import Any
 
 from support import UserError
 from support.chats import layouts, messages
-from support.chats.row_report import is_empty
+from support.chats.row_report import is_empty, take
 from support.files import tables
 
 Row = dict[str, Any]
@@ -19,7 +19,7 @@ def rewrite(rows: list[Row], columns: list[str], kind: str) -> None:
     if kind != "pair":
         _spell_out_choices(rows, columns[-1] if columns else None)
     if "label" not in columns:
-        _rename_categories(rows)
+        _rename_categories(rows, columns)
     for names in [columns[-2:]] if columns and kind == "pair" else layouts.PREFERENCES:
         _remove_repeated_prompts(rows, columns[:1] or layouts.PROMPTS, names)
 
@@ -35,13 +35,20 @@ def _remove_repeated_prompts(rows: list[Row], asks: Sequence[str], replies: Sequ
         row.update({name: row[name].lstrip().removeprefix(prompt).lstrip() for name in replies})
 
 
-def _rename_categories(rows: list[Row]) -> None:
-    """A `label` of 0 marks a bad reply, unless the labels count past 1, or only repeat another cell of their row."""
+def _rename_categories(rows: list[Row], columns: list[str]) -> None:
+    """A `label` of 0 marks a bad reply, unless the labels count past 1, or only repeat or number the replies."""
     labels = [(tables.key(row["label"]), row) for row in rows if not is_empty(row.get("label"))]
     counts_on = any(re.fullmatch(r"([2-9]|[1-9]\d+)(\.0)?", label) for label, _ in labels)
-    if counts_on or all(label in (tables.key(row.get(name)) for name in _ANSWERS[:-1]) for label, row in labels):
-        for _, row in labels:
-            row["category label"] = row.pop("label")
+    repeats = all(label in (tables.key(row.get(name)) for name in _ANSWERS[:-1]) for label, row in labels)
+    replies = {(label, str(take(dict(row), *columns[-1:], *_ANSWERS[:-1]))) for label, row in labels}
+    numbers = len(replies) == len(dict(replies)) == len(set(dict(replies).values())) == 2 < len(labels)
+    if numbers and not (counts_on or repeats or columns):
+        raise UserError(
+            "each `label` always has the same reply, so it may be a class, and not a mark of bad replies.\n"
+            "If it is a class, pass --columns QUESTION ANSWER. If not, remove the bad rows"
+        )
+    for _, row in labels if counts_on or repeats or numbers else []:
+        row["category label"] = row.pop("label")
 
 
 def _spell_out_choices(rows: list[Row], answer: str | None) -> None:

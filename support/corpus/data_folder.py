@@ -24,6 +24,7 @@ FORMAT, _TOKENS_FORMAT = 3, 1
 _FILES = ("corpus.json", "tokenizer.json", "train.bin", "val.bin")
 _HEADER = 128  # bytes of JSON before a token file's ids
 _SAMPLE = 6_000_000  # characters that the tokenizer learns from, at most
+_SEARCHED = 8_000_000  # training tokens among which the held-out text is looked for
 # Windows cannot replace a file while any run has it mapped, so there a token file up to this size is read instead.
 _READ_WHOLE = 2**28 if sys.platform == "win32" else 0
 READING = ("split", "field", "encoding", "limit")  # the flags that decide how files become documents
@@ -182,10 +183,11 @@ def _write_tokens(
     item = np.dtype(dtype).itemsize
     train.flush()
     if val.tell() == _HEADER:  # too few different passages for any to be drawn: the last tenth is held out
-        if split and split.repeated:
-            note("this text only repeats itself, so the validation loss shows how well it is learned by heart")
         ids = np.fromfile(train.name, dtype, offset=_HEADER)
         cut = max(1, len(ids) - 1 - len(ids) // 10)
         val.write(ids[:1].tobytes() + ids[cut:].tobytes())
         train.truncate(train.seek(_HEADER + cut * item))
+    if split and split.skips_copies:
+        val.flush()
+        held_out.refuse_repeats(*(np.fromfile(file.name, dtype, _SEARCHED, offset=_HEADER) for file in (train, val)))
     return {"train": (train.tell() - _HEADER) // item, "val": (val.tell() - _HEADER) // item}

@@ -246,6 +246,7 @@ def test_a_list_that_is_not_content_parts_is_learned_as_json(output):
 def test_what_belongs_with_the_question_is_in_the_prompt():
     row = {"instruction": "Pick.", "passage": "Owls fly.", "question": "Who?", "choices": ["cat", "owl"], "answer": "B"}
     assert read(row) == [chat("Pick.\n\nOwls fly.\n\nWho?\n\ncat\nowl", "owl")]
+    assert read({"Body": "Owls fly.", "Question": "Who?", "Answer": "Owls."}) == [chat("Owls fly.\n\nWho?", "Owls.")]
     assert read({"instruction": "Who?", "question": "Who?", "response": "Owls."}) == [chat("Who?", "Owls.")]
 
 
@@ -307,6 +308,14 @@ def test_a_label_that_counts_on_or_is_the_reply_is_a_category():
     assert len(read("q,a,label\na,b,0\nc,d,1\ne,f,2\n", "c.csv")) == 3
     assert len(read("question,answer,label\na,no,no\nc,yes,yes\n", "c.csv")) == 2
     assert read("text,label\na,0\n", "c.csv", columns=["text", "label"]) == [chat("a", "0")]
+
+
+def test_a_label_that_numbers_the_replies_loses_no_class():
+    table = "input,output,label\nDull.,sad,0\nFine.,glad,1\nPoor.,sad,0\nFun.,glad,1\n"
+    assert len(read(table, "c.csv", columns=["input", "output"])) == 4
+    with pytest.raises(UserError, match="may be a class.*\n.*--columns"):
+        read(table, "c.csv")
+    assert [answer for _, answer in tasks("prompt,label\nDull.,0\nFine.,1\n", "c.csv")] == ["0", "1"]
 
 
 @pytest.mark.parametrize(

@@ -157,11 +157,13 @@ def test_a_vocabulary_past_65535():
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_stays_flat_on_one_huge_line():
+    put("val.txt", "Held out, and nowhere else.")
+
     def peak(copies):
         put("big.txt", prose(30_000).replace("\n", " ") * copies)
         code = (
             "import train; from support import corpus\n"
-            "corpus.prepare(train.Settings(text=['big.txt']))\n"
+            "corpus.prepare(train.Settings(text=['big.txt'], val_text=['val.txt']))\n"
             "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
         )
         return int(subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": str(ROOT)}))

@@ -54,9 +54,13 @@ def test_a_folders_splits_are_respected(tok):
     assert tok.decode(corpus.encode(tok, ["d"], {}, Path("data"))).split("<|endoftext|>")[1:] == ROWS[20:30]
 
 
-def test_a_text_that_only_repeats_itself_is_learned(capsys):
-    (train,), _ = sides("--text", put("a.txt", "The ferry leaves at dawn. " * 2000))
-    assert len(train) > 40_000 and "only repeats itself" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    "text", ["The ferry leaves at dawn. " * 2000, "An owl flew. " * 40, prose(31) * 40, prose(600) * 2], ids=range(4)
+)
+def test_a_text_that_repeats_itself_needs_a_validation_text(text):
+    with pytest.raises(UserError, match="repeats itself.*--val-text"):
+        prepare("--text", put("a.txt", text))
+    assert documents("--text", "a.txt") == [text]
 
 
 def test_a_project_does_not_learn_its_own_output():

@@ -14,7 +14,6 @@ from support.chats.row_report import RowReport, Unusable
 from support.cli import arguments
 from support.cli.console import progress
 from support.files import tables
-from support.files.finding import TABLES
 from support.files.skip_report import check_lost
 
 _T = TypeVar("_T")
@@ -50,13 +49,15 @@ def _read(
     if split not in ("train", "validation", "test", "all"):
         raise UserError(f'split must be "train", "validation", "test" or "all", not {split!r}')
     name = files.shareable(str(path), keep_path=True)
-    documents = (".pdf", ".docx", ".epub") if Path(path).expanduser().is_dir() else ()  # these hold no chats to lose
+    is_folder = files.local(str(path), Path(data)).is_dir()
+    documents = (".pdf", ".docx", ".epub") if is_folder else ()  # unlike an archive, these hold no chats to lose
     inputs = files.search([str(path)], Path(data), (), allow_skips, also=documents)
     if split in ("validation", "test") and split not in (source.split for source in inputs.sources):
         return []
     if split != "all":
         inputs.leave_out(lambda one: None if (one.split or "train") == split else f"outside the {split} split")
-    inputs.leave_out(lambda one: "without a table" if one.in_folder and files.suffix(one.path) not in TABLES else None)
+    if is_folder:
+        inputs.leave_out(lambda one: None if files.suffix(one.path) in tables.SUFFIXES else "without a table")
     inputs.check_and_print()
     found: list[_T] = []
     report, unknown = RowReport(), []

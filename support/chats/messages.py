@@ -30,8 +30,8 @@ _CALL_PARTS = ("tool_call", "tool_use", "function_call")
 # The keys that say whether a reply is to be learned, and the ways of writing no and yes. `masked` says the opposite.
 _MARKS = "label weight loss_weight loss_scale loss loss_mask train training trainable kto_tag masked".split()
 _NO = re.compile(
-    r"0+([.,]0*)?|[-−][\d.,]+|false|falsch|faux|falso|no|bad|wrong|incorrect|negative|reject(ed)?|undesirable"
-    r"|dislike|(thumbs?.?)?down|👎"
+    r"0+([.,]0*)?(e[+-]?\d+)?|[-−][\d.,]+|false|falsch|faux|falso|no|bad|wrong|incorrect|negative|reject(ed)?"
+    r"|undesirable|dislike|(thumbs?.?)?down|👎"
 )
 _YES = re.compile(
     r"1([.,]0*)?|true|yes|good|right|correct|positive|accept(ed)?|chosen|desirable|like|(thumbs?.?)?up|👍"

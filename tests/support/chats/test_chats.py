@@ -170,6 +170,7 @@ def corrected(good="Four."):
         {"weight": -1},
         {"weight": "-0.5"},
         {"label": 0},
+        {"label": "0.00E+00"},
         {"train": "no"},
         {"train": False},
         {"loss": "False"},

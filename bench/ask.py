@@ -26,7 +26,11 @@ from support.files import tables
 _FILES = ["paraphrases.csv", "general.csv", "not_in_faq.csv"]
 
 
-def _score(what: str, asked: list[dict[str, str]], replies: list[str], each: bool) -> None:
+def questions(path: Path) -> list[dict[str, str]]:
+    return [row for _, row in tables.rows(path, lambda keys: "question" in keys, "the column question")]
+
+
+def score(what: str, asked: list[dict[str, str]], replies: list[str], each: bool = False) -> None:
     right = 0
     for row, reply in zip(asked, replies, strict=True):
         if not row.get("must_match"):
@@ -57,16 +61,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         retriever = Retriever(Path(folder, "faq.idx"), Mesh())
         threshold = ask.calibrate(retriever)
         for path in paths:
-            asked = [row for _, row in tables.rows(path, lambda keys: "question" in keys, "the column question")]
+            asked = questions(path)
             hits = [ask.retrieve(retriever, row["question"], threshold) for row in asked]
             show(f"{path.stem}, given no row: {hits.count([])} of {len(asked)}")
             if path.stem == "paraphrases":
                 quotes = [found[0].row.quote() if found else "" for found in hits]
-                _score("paraphrases, quoted rightly", asked, quotes, args.show)
+                score("paraphrases, quoted rightly", asked, quotes, args.show)
             if chat_model and path.stem != "not_in_faq":
                 chats = [ask.augment(row["question"], found) for row, found in zip(asked, hits, strict=True)]
                 replies = [sample.complete(*chat_model, chat, ask.GREEDY) for chat in chats]
-                _score(f"{path.stem}, answered rightly", asked, replies, args.show)
+                score(f"{path.stem}, answered rightly", asked, replies, args.show)
 
 
 if __name__ == "__main__":

@@ -193,7 +193,7 @@ def data_for(variant: Variant, flags: Flags, out: Path) -> Path:
 def train_all(variants: list[Variant], given: Flags, seeds: int, out: Path) -> None:
     """The variants take turns, so that a machine whose speed drifts treats them alike."""
     turns = [(seed, variant) for seed in range(seeds) for variant in variants]
-    note(f"{len(turns)} runs: the baseline and {len(variants) - 1} more, with {seeds} seeds each")
+    note(f"{len(turns)} runs: the baseline and {len(variants) - 1} more, with --seeds {seeds}")
     like: Flags = {}
     has_estimated, tokenized = False, set()
 
@@ -237,7 +237,8 @@ def row_of(variant: Variant, baseline: Variant, variants: int, margin: float) ->
         return {"name": variant.name, "verdict": "failed", "why": variant.error}
     ours, theirs = ([result["bpb"] for result in one.runs] for one in (variant, baseline))
     new, old = variant.runs[0]["settings"], baseline.runs[0]["settings"]
-    differs = {name: new[name] for name in sorted(new.keys() - {"out", "data", "tokens"}) if new[name] != old.get(name)}
+    known = (new.keys() & old.keys()) - {"out", "data", "tokens", *PATHS} | variant.changes.keys()
+    differs = {name: new[name] for name in sorted(known) if new[name] not in (None, old.get(name))}
     row = {"name": variant.name, "differs": differs, "params": variant.runs[0]["params"], "bpb": statistics.fmean(ours)}
     row["seconds"] = statistics.median_low(result["seconds"] for result in variant.runs)  # the first may tokenize
     row |= {"scores": ours, "baseline_scores": theirs, "runs": [result["out"] for result in variant.runs]}

@@ -18,9 +18,9 @@ import torch
 import transformers
 from conftest import ROOT, TAUGHT, chat, prose, same_bits, write_chats
 from safetensors.torch import load_file, save_file
+from t5_inputs import PROMPTS, sensors
 
 import sample
-from bench.t5 import _PROMPTS, _sensors
 from extras import t5, t5_model
 from support.cli.console import run_script
 
@@ -312,7 +312,7 @@ def assert_dropout_differs_only_where_the_shards_do(a, b):
 @torch.no_grad()
 def test_a_real_model_equals_transformers(name, capsys):
     loaded, reference, tok = ours(name), theirs(name), transformers.AutoTokenizer.from_pretrained(name)
-    prompts = [*_PROMPTS, "The <extra_id_0> walks in <extra_id_1> park", " Is a  café\nopen at 9½? {語} "]
+    prompts = [*PROMPTS, "The <extra_id_0> walks in <extra_id_1> park", " Is a  café\nopen at 9½? {語} "]
     batch = tok(prompts, padding=True, return_tensors="pt")
     assert [loaded.encode(prompt) for prompt in prompts] == tok(prompts)["input_ids"]
     written = reference.generate(**batch, max_new_tokens=30)
@@ -327,6 +327,6 @@ def test_a_real_model_equals_transformers(name, capsys):
 
 @pytest.mark.real
 def test_a_real_model_learns_a_mapping_that_it_has_never_seen(capsys):
-    chats = write_chats("sensors.jsonl", [chat(*row) for row in _sensors(2000)])
+    chats = write_chats("sensors.jsonl", [chat(*row) for row in sensors(2000)])
     t5.main(["finetune", "google/flan-t5-small", "--chats", chats, "--out", "tuned", "--steps", "60"])
     assert float(re.search(r"exact match: ([\d.]+)%", capsys.readouterr().out)[1]) >= 80

@@ -296,6 +296,7 @@ def can_fuse(length: int) -> bool:
     """Try both on random numbers. If you have changed `attend` or the mask they differ, and then your code runs."""
     with torch.device("cpu"), torch.autocast("cpu", enabled=False):
         q, k, v = 4 * torch.randn(3, 1, 2, length, 8, generator=torch.Generator().manual_seed(0))
+        q[:, 0] /= 16  # one head spreads its weight, so that a single hidden key shows. The other has large scores
         mask = attention_mask(torch.arange(length), torch.arange(length))
         return torch.allclose(attend(q, k, v, mask), attend_fused(q, k, v, mask), atol=1e-3)
 

@@ -76,7 +76,8 @@ def _moved(saved: dict[str, Any], content: dict[str, Any], out: Path) -> dict[st
 
     A copy uses its own data folder, even if it has to be rebuilt: the original's may be in use.
     """
-    old, here = content.get("home", ""), os.path.abspath(out)
+    beside = os.path.dirname(saved["data"])  # the earliest checkpoints lack "home". It is here, if the run was too
+    old, here = content.get("home") or (beside if Path(beside, saved["out"]).is_dir() else ""), os.path.abspath(out)
     relative = os.path.relpath(os.path.join(old, saved["out"]), old) if old else ""
     new = here.removesuffix(relative) if old and here.endswith(os.sep + relative) else os.getcwd()
     stayed = not old or os.path.abspath(os.path.join(old, saved["out"])) == here

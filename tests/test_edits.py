@@ -29,6 +29,7 @@ from tokenizer import Tokenizer
 def edit(monkeypatch, function, change):
     """Replace a function's body with `change(the old one, ...)`, under every name that it has, as an editor would."""
     old = types.FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
+    old.__kwdefaults__ = function.__kwdefaults__
     monkeypatch.setitem(function.__globals__, "_edited", lambda *args, **more: change(old, *args, **more))
     monkeypatch.setattr(function, "__code__", (lambda *args, **more: _edited(*args, **more)).__code__)  # noqa: F821
 
@@ -82,7 +83,7 @@ def result(stage):
     with contextlib.redirect_stdout(io.StringIO()) as said, pytest.MonkeyPatch.context() as patch:
         if stage == "sample":
             sample.main("--ckpt base.pt --chat --temperature 1 --seed 0 --max-tokens 12 --prompt 一丁一七".split())
-            return {stage: said.getvalue()}
+            return {stage: list(said.getvalue().encode())}
         script, flags = STAGES[stage]
         patch.setattr(sample, "stream", lambda *_: [])  # the closing samples take longer than the two steps
         patch.setattr(sft, "show_replies", lambda *_: None)
@@ -124,7 +125,7 @@ def test_an_edit_is_felt_in_each_stage(function, unedited, monkeypatch):
 
 @pytest.mark.parametrize(
     ("function", "change"),
-    [(None, None), (gpt.attend, scaled(1.1)), (gpt.attention_mask, functools.partial(windowed, size=500))],
+    [(None, None), (gpt.attend, scaled(1.1)), (gpt.attention_mask, functools.partial(windowed, size=510))],
 )
 @pytest.mark.parametrize("packed", [False, True])
 def test_on_long_rows_fused_attention_gives_way_to_an_edit(function, change, packed, monkeypatch, request):

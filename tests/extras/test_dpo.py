@@ -156,7 +156,7 @@ def test_with_a_rank_the_frozen_model_is_the_reference_and_the_change_is_of_that
 
 
 def test_it_ends_with_held_out_replies_from_before_and_after(flags, monkeypatch, capsys):
-    interrupted(monkeypatch, 3, lambda: dpo.main([*flags, "--lr", "0.01", "--sft-weight", "1"]))
+    interrupted(monkeypatch, 3, lambda: dpo.main([*flags, "--lr", "0.03", "--sft-weight", "9"]))
     dpo.main(["--resume"])
     out = capsys.readouterr().out
     shown = re.findall(r"held out: (.*)\nbefore:   (.*)\nafter:    (.*)", out)

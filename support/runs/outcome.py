@@ -10,6 +10,7 @@ def ruin(first: dict[str, float], last: dict[str, float], guessing: float) -> st
     """What has ended far worse than it began, if anything. `guessing` is the loss of a model that knows nothing.
 
     A validation loss that rises alone is overfitting, which a model that is to learn a few chats by heart may do.
+    Where the weights have tripled in size, little is left of the model that began, and any rise of its loss counts.
     """
 
     def far_worse(name: str) -> bool:
@@ -22,6 +23,8 @@ def ruin(first: dict[str, float], last: dict[str, float], guessing: float) -> st
         worse += [name for name in ("val", "general_loss") if fall >= 0 and far_worse(name)]
     elif last.get("val", math.inf) > first.get("val", 0):
         worse += [name for name in ("loss", "chosen_loss") if far_worse(name)]
+    if last.get("weights", 0) > 3 * first.get("weights", math.inf):
+        worse += [name for name in ["general_loss" if "general_loss" in last else "loss"] if last[name] > first[name]]
     worse += ["val"] if last.get("val", 0) > 10 * max(guessing, first.get("val", 0)) else []
     return f"its {worse[0]} went from {first[worse[0]]:,.2f} to {last[worse[0]]:,.2f}" if worse else None
 

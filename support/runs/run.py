@@ -76,6 +76,7 @@ class Run(Generic[_S]):
         if args.warmup > args.steps and not self._resumed:
             raise UserError(f"--warmup {args.warmup} is longer than the run's {args.steps} steps: shorten it")
         self._say_settings()
+        self.first = self._size() | self.first
         with contextlib.ExitStack() as stack:
             self._requests = stack.enter_context(signals.requests())
             self.machine.once(lambda: self._take_folder(stack))
@@ -219,6 +220,10 @@ class Run(Generic[_S]):
                 self.machine.once(lambda: self._write(self.out / run_folder.BEST, weights, done, {}))
             self.for_resuming["best"] = self._best.state()
 
+    def _size(self) -> dict[str, float]:
+        matrices = [p.detach() for p in self._model.blocks.parameters() if p.ndim > 1]
+        return {"weights": float(torch.nn.utils.get_total_norm(matrices))}
+
     def _ruin(self, validation: dict[str, float]) -> str | None:
         steps: list[dict[str, float]] = list(self._latest) or [{}]
         means = {name: statistics.fmean(step[name] for step in steps if name in step) for name in steps[-1]}
@@ -242,7 +247,7 @@ class Run(Generic[_S]):
             self._flush()
         if report:
             self._report(done, self._status(done))
-        if done == args.steps and (how := self._ruin(self.last_validation)):
+        if done == args.steps and (how := self._ruin(self.last_validation | self._size())):
             raise self._diverged(f"the run diverged: {how}")
         if save:
             path = self._save(done)

@@ -34,7 +34,8 @@ def prose(sentences, seed=0):
 
 def many_ids():
     """A text with enough different tokens for sampled softmax, at --vocab 2400."""
-    Path("text.txt").write_text(" ".join(chr(0x4E00 + i * i % 2999) for i in range(9000)), encoding="utf-8")
+    words = random.Random(0).choices([chr(0x4E00 + i) for i in range(1500)], k=9000)
+    Path("text.txt").write_text(" ".join(words), encoding="utf-8")
 
 
 def calls(monkeypatch, owner, name):

@@ -29,11 +29,11 @@ def flags(stage, trained, data):
 
 
 def write_splits(stage, **splits):
-    """A folder whose files have these numbers for questions. A copy is written in another layout of JSON."""
+    """A folder whose files have these numbers for questions."""
     Path("set").mkdir()
     reply = {"chosen": "owl", "rejected": "dog"} if stage == "dpo" else {"completion": "owl"}
     for name, numbers in splits.items():
-        rows = [json.dumps({"prompt": str(i), **reply}, sort_keys=name == "train") for i in numbers]
+        rows = [json.dumps({"prompt": str(i), **reply}) for i in numbers]
         Path(f"set/{name}.jsonl").write_text("\n".join(rows), encoding="utf-8")
     return "set"
 

@@ -296,7 +296,7 @@ def train_on(text: Corpus, model: GPT, run: Run[Settings]) -> None:
     train, val = text_rows(text.train, run.args.context), text_rows(text.val, run.args.context)
     if run.args.fast and not run.args.full_softmax:  # the second shortcut: each batch gets its "sampled_ids"
         train = Rows(train.size, sampled_softmax.added_to(train.take, text.train, model, run))
-    fit(model, train, val, run)
+    fit(model, train, val if val.size else None, run)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -231,6 +231,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             tokens = corpus.encode(tok, args.text, vars(args), data)
         elif (there := corpus.load(data)) and there.about["id"] == about.get("id"):
             tokens = there.val
+            if len(tokens) < 2:
+                raise UserError(f"nothing could be held out of the text in {args.data}: name another with --text")
         else:
             raise UserError(f"{data} does not hold the text that this model was pretrained on: give --text a file")
         machine.micro_batch = max(1, 2048 // args.context)

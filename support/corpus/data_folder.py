@@ -189,5 +189,7 @@ def _write_tokens(
         train.truncate(train.seek(_HEADER + cut * item))
     if split and split.skips_copies:
         val.flush()
-        held_out.refuse_repeats(*(np.fromfile(file.name, dtype, _SEARCHED, offset=_HEADER) for file in (train, val)))
+        if held_out.is_repeated(*(np.fromfile(file.name, dtype, _SEARCHED, offset=_HEADER) for file in (train, val))):
+            note("this text repeats itself, so nothing can be held out, and it gets no score. --val-text takes another")
+            val.truncate(val.seek(_HEADER + item))
     return {"train": (train.tell() - _HEADER) // item, "val": (val.tell() - _HEADER) // item}

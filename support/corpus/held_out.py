@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from support import UserError
 from support.files.skip_report import SkipReport
 
 MOST = 0.05  # of a small text; a larger one gives 250 kB, or a thousandth
@@ -55,15 +54,11 @@ def _content_key(passage: str) -> float:
     return int.from_bytes(hashlib.sha256(passage.strip().encode()).digest()[:8], "big") / 2**64
 
 
-def refuse_repeats(train: np.ndarray, val: np.ndarray) -> None:
+def is_repeated(train: np.ndarray, val: np.ndarray) -> bool:
     """A repeat inside a document is cut into other passages than the original, so look for stretches of its tokens."""
     trained, parts = train.tobytes(), np.array_split(val, min(20, 1 + len(val) // 100))
     stretches = [part[1:-1][:100].tobytes() for part in parts if len(part) > 10]
-    if sum(stretch in trained for stretch in stretches) > len(stretches) / 2:
-        raise UserError(
-            "this text repeats itself, so most of what is held out would be learned by heart: "
-            "remove the repeats, or name a different text to score with --val-text"
-        )
+    return sum(stretch in trained for stretch in stretches) > len(stretches) / 2
 
 
 def fingerprints(val: Passages) -> set[int]:

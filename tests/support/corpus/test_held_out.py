@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from conftest import prose
+from conftest import log, pretrain, prose
 from test_corpus import documents, prepare, put
 
 from support import UserError, corpus
@@ -57,10 +57,10 @@ def test_a_folders_splits_are_respected(tok):
 @pytest.mark.parametrize(
     "text", ["The ferry leaves at dawn. " * 2000, "An owl flew. " * 40, prose(31) * 40, prose(600) * 2], ids=range(4)
 )
-def test_a_text_that_repeats_itself_needs_a_validation_text(text):
-    with pytest.raises(UserError, match="repeats itself.*--val-text"):
-        prepare("--text", put("a.txt", text))
-    assert documents("--text", "a.txt") == [text]
+def test_a_text_that_repeats_itself_is_learned_and_not_scored(text, capsys):
+    Path("text.txt").write_text(text, encoding="utf-8")
+    pretrain("--steps", 2)
+    assert len(log()) == 2 and not log(key="val") and "gets no score" in capsys.readouterr().err
 
 
 def test_a_project_does_not_learn_its_own_output():

@@ -246,7 +246,8 @@ def with_replay(train: Rows, model: GPT, chats: list[Chat], run: Run[AnySettings
     if "replayed" not in run.for_resuming:
         model.to(run.machine.device)
         with run.machine.autocast():
-            run.for_resuming["replayed"] = run.machine.once(lambda: write_own_chats(model, run.tok, chats, run.args))
+            own = run.machine.on_rank_zero(lambda: write_own_chats(model, run.tok, chats, run.args))
+        run.for_resuming["replayed"] = own
     if not run.args.lr_embed:  # embeddings that do not learn need no gradient and no optimizer state
         for embedding in (model.embed, model.unembed or model.embed):
             embedding.requires_grad_(False)

@@ -149,10 +149,8 @@ class XlaMachine(Machine):
         return tpu.stacked(weights), tpu.stacked(states)
 
     def restore(self, model: GPT, optimizer: torch.optim.Optimizer, states: States) -> None:
-        for (
-            group
-        ) in optimizer.param_groups:  # XLA has no fused AdamW, and reading its count of steps would cut the graph
-            if group.get("fused"):
+        for group in optimizer.param_groups:
+            if group.get("fused"):  # XLA has no fused AdamW, and reading its count of steps would cut the graph
                 group.update(fused=False, capturable=True)
         super().restore(model, optimizer, states and tpu.apart(states, model))
         self._shard_state(optimizer)

@@ -262,9 +262,7 @@ def fit(
 def pretrain(args: Settings, last: Path | None, machine: Machine) -> None:
     """From text to a saved model. `last` is the checkpoint to resume from, if any."""
     start, args = pretraining.read_start(args, last)  # `start` is None, unless --resume or --init names a checkpoint
-    draft = derive(
-        args, 1, machine.devices, device=machine.device.type
-    )  # as for a text of 1 token: bad sizes fail early
+    draft = derive(args, 1, machine.devices, device=machine.device.type)  # as for 1 token, so bad sizes fail early
     text = pretraining.read_text(args, start, machine, draft)  # train a tokenizer, and encode the text
 
     def filled(settings: Settings) -> Settings:  # with a value for every AUTO

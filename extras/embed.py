@@ -47,7 +47,7 @@ def _index(args: Namespace, mesh: Mesh) -> None:
             raise UserError(f"{out} cannot be written: choose another --out")
         return index_rows.read(args.file, args)
 
-    rows, digests = mesh.once(read)
+    rows, digests = mesh.on_rank_zero(read)
     encoder = embedders.load(args.model, mesh, args.context, args.data)
     encoder.prefixes = args.prefixes or encoder.prefixes
     metadata = describe(encoder, args.model, rows[0].text, out)
@@ -56,7 +56,7 @@ def _index(args: Namespace, mesh: Mesh) -> None:
     vectors = encoder([row.text for row in rows], args.batch)
     if not np.isfinite(vectors).all():
         raise UserError(f"{args.model} gives vectors that are not finite: its weights are damaged")
-    mesh.once(lambda: index_file.write(out, metadata | {"source": source()}, vectors, rows))
+    mesh.on_rank_zero(lambda: index_file.write(out, metadata | {"source": source()}, vectors, rows))
     if encoder.cut:
         note(f"{encoder.cut:,} rows are longer than the context, and count by their first {encoder.context} tokens")
     note(f"saved {len(rows):,} rows in {out}. To ask it questions: {command('extras.ask', out)}")
@@ -66,7 +66,7 @@ def _search(args: Namespace, mesh: Mesh) -> None:
     if bool((args.query or "").strip()) == bool(args.queries):
         raise UserError("give either a QUERY, in quotation marks and not empty, or --queries FILE")
     if args.queries:
-        queries = mesh.once(lambda: index_rows.queries(args.queries, args))
+        queries = mesh.on_rank_zero(lambda: index_rows.queries(args.queries, args))
     else:
         queries = [index_rows.cell(args.query)]
     retriever = Retriever(args.index, mesh, args.model, args.data, args.as_indexed)

@@ -126,9 +126,8 @@ def attempt_rows(model: GPT, tasks: list[Task], reward: Reward, run: Run[Setting
         asked = [tasks[number % len(tasks)] for number in mine]
         batch = attempt(model, asked, reward, run, torch.tensor(np.array(points)))
         watch.see(asked, batch)
-        rows = (torch.arange(len(numbers)) // run.machine.world).clamp(
-            max=len(mine) - 1
-        )  # copies fill the others' rows
+        # Copies of this process's rows fill the places of the others'.
+        rows = (torch.arange(len(numbers)) // run.machine.replicas).clamp(max=len(mine) - 1)
         return {name: t[rows] for name, t in batch.items()} | {"loss_mask": torch.ones(len(numbers))}
 
     return Rows(len(tasks), take)

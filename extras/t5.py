@@ -81,7 +81,7 @@ class Pretrained:
                 with files.replacing(out / name) as file:
                     file.write(_without_paths(content) if name.endswith("config.json") else content)
 
-        self.mesh.once(write)
+        self.mesh.on_rank_zero(write)
 
     def generate(self, sources: list[list[int]], sampling: sample.Sampling) -> list[str]:
         """A reply to each source. Shards must draw alike, so unless it is greedy, `sampling` needs a seed on a mesh."""
@@ -169,7 +169,7 @@ def _local(tensor: Any) -> Tensor:
 def _backward(t5: Pretrained, batch: list[_Pair], micro_batch: int | None) -> tuple[float, float]:
     """Leave the gradients of the batch's mean loss, clipped. Returns that loss, and the norm before clipping."""
     model, mesh = t5.model.train(), t5.mesh
-    mine, targets = batch[mesh.rank :: mesh.world], sum(len(target) for _, target in batch)
+    mine, targets = batch[mesh.rank :: mesh.replicas], sum(len(target) for _, target in batch)
     loss = torch.zeros((), device=mesh.device)
     for rows in mesh.batches([len(source) + len(target) for source, target in mine], micro_batch):
         ids, real = mesh.padded([[t5.start, *mine[i][1]] for i in rows])
@@ -223,9 +223,9 @@ def _finetune(args: Namespace, mesh: Mesh) -> None:
         options = {"columns": args.columns, "allow_skips": args.allow_skips, "split": split}
         return [chat for name in args.chats for chat in chats.read(name, args.encoding, **options)]
 
-    conversations, published = mesh.once(lambda: (read("train"), read("validation")))
-    if args.batch < mesh.world:
-        raise UserError(f"a batch of {args.batch} rows cannot feed {mesh.world} groups of processes: raise --batch")
+    conversations, published = mesh.on_rank_zero(lambda: (read("train"), read("validation")))
+    if args.batch < mesh.replicas:
+        raise UserError(f"a batch of {args.batch} rows cannot feed {mesh.replicas} groups of processes: raise --batch")
     t5 = Pretrained(args.model, mesh, **({} if args.dropout is None else {"dropout": args.dropout}))
     held = [chat for chat in conversations if is_held_out(chat, args.val_frac)]
     if len(conversations) * args.val_frac < 1 or len(held) == len(conversations):
@@ -237,7 +237,7 @@ def _finetune(args: Namespace, mesh: Mesh) -> None:
         raise UserError("no pair is left to train on: each is held out, or needs a larger --context")
     epoch = len(train) / args.batch
     arguments.fill(args, steps=math.ceil(args.epochs * epoch if args.epochs else max(60, epoch, min(4 * epoch, 2000))))
-    mesh.once(lambda: args.out.mkdir(parents=True, exist_ok=True))
+    mesh.on_rank_zero(lambda: args.out.mkdir(parents=True, exist_ok=True))
     note(f"{len(train):,} pairs, {len(val):,} held out: {args.steps:,} steps of {args.batch} on {mesh}")
     _fit(t5, train, args)
     note(f"saved {args.out}")
@@ -252,7 +252,7 @@ def _generate(args: Namespace, mesh: Mesh) -> None:
     t5 = Pretrained(args.model, mesh)
     system = [{"role": "system", "content": args.system}] if args.system else []
     sources = [t5.encode(_prompt([*system, {"role": "user", "content": text}])) for text in args.prompt]
-    seed = mesh.once(torch.seed) % 2**63 if args.seed is None else args.seed
+    seed = mesh.on_rank_zero(torch.seed) % 2**63 if args.seed is None else args.seed
     draw = sample.Sampling(args.max_tokens, temperature=args.temperature, top_k=args.top_k, top_p=args.top_p, seed=seed)
     for reply in t5.generate(sources, draw):
         show(reply)

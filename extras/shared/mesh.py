@@ -21,7 +21,7 @@ from support.machine import Machine
 
 
 class Mesh(Machine):
-    """`rank` and `world` count the data-parallel groups, and `shards` processes make a group."""
+    """`rank` and `replicas` count the data-parallel groups, and `shards` processes make a group."""
 
     def __init__(self, device: str | None = None, shape: Sequence[int] | None = None) -> None:
         processes = int(os.environ.get("WORLD_SIZE", "1"))
@@ -29,21 +29,21 @@ class Mesh(Machine):
         if (wanted := groups * self.shards) != processes:
             raise UserError(f"this --mesh needs `torchrun --nproc-per-node {wanted}`; the processes are {processes}")
         super().__init__(device, "float32")  # T5's states outgrow float16
-        self.rank, self.world = self.rank // self.shards, groups
+        self.rank, self.replicas = self.rank // self.shards, groups
         if processes > 1:
             self.grid = dist.init_device_mesh(self.device.type, (groups, self.shards), mesh_dim_names=("data", "model"))
 
     def add_up(self, tensor: Tensor, axis: str) -> Tensor:
-        if (self.world if axis == "data" else self.shards) > 1:
+        if (self.replicas if axis == "data" else self.shards) > 1:
             dist.all_reduce(tensor, group=self.grid.get_group(axis))
         return tensor
 
     def map(self, work: Callable[[list[Any]], list[Any]], items: list[Any]) -> list[Any]:
-        """work(items), with each group doing every `world`th item. Shares may be unequal or empty: none is padded."""
-        done = [work(items[self.rank :: self.world])] * (self.world * self.shards)
-        if self.world > 1:
+        """work(items), with the groups taking the items in turn. Shares may be unequal or empty: none is padded."""
+        done = [work(items[self.rank :: self.replicas])] * (self.replicas * self.shards)
+        if self.replicas > 1:
             dist.all_gather_object(done, done[0], self._group)
-        return [done[i % self.world * self.shards][i // self.world] for i in range(len(items))]
+        return [done[i % self.replicas * self.shards][i // self.replicas] for i in range(len(items))]
 
     def batches(self, lengths: Sequence[int], most: int | None = None) -> Iterator[list[int]]:
         """Which rows to compute together: those of like length, so that little is padding, and few if they are long."""

@@ -24,19 +24,19 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|RESOURCE_EXHAUSTED|bad_alloc")
 
 
-def speaks() -> bool:
+def is_rank_zero() -> bool:
     """Of torchrun's processes, only the first one talks."""
     return os.environ.get("RANK", "0") == "0"
 
 
-def speak_up() -> None:
+def become_rank_zero() -> None:
     """Talk from now on, as the first process may be gone."""
     os.environ["RANK"] = "0"
 
 
 def show(text: str, end: str = "\n") -> None:
     """Print a result. A closed pipe ends the script, quietly."""
-    if speaks():
+    if is_rank_zero():
         try:
             print(_CONTROL.sub("", text), end=end, flush=True)
         except OSError as error:
@@ -55,7 +55,7 @@ def show_json(value: object) -> None:
 
 def note(text: str) -> None:
     """Print a note. If nobody is listening any more, the work goes on."""
-    if speaks():
+    if is_rank_zero():
         try:
             tqdm.write(_CONTROL.sub("", text), file=sys.stderr)
         except OSError:
@@ -64,7 +64,7 @@ def note(text: str) -> None:
 
 def progress(**options: Any) -> tqdm[Any]:
     """A progress bar, drawn only on a terminal."""
-    return tqdm(**options, disable=not (speaks() and sys.stderr.isatty()), leave=False, dynamic_ncols=True)
+    return tqdm(**options, disable=not (is_rank_zero() and sys.stderr.isatty()), leave=False, dynamic_ncols=True)
 
 
 def command(script: str, *arguments: object) -> str:
@@ -111,9 +111,11 @@ def run_script(main: Callable[[], object]) -> None:
         message = explain(error)
         if message is None or sys.flags.dev_mode:
             raise
-        if not speaks():  # the first process has most likely met the same error: let it speak, and torchrun end us
+        if (
+            not is_rank_zero()
+        ):  # the first process has most likely met the same error: let it speak, and torchrun end us
             time.sleep(10)
-            speak_up()
+            become_rank_zero()
         note(f"error: {message}")
         sys.exit(1)
 

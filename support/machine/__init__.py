@@ -51,7 +51,7 @@ class Machine:
     """
 
     script = "train"  # the one that resumes a pretraining run here
-    rank, world = 0, 1  # this process takes every `world`th row of a batch, from row `rank`
+    rank, replicas = 0, 1  # each process has a replica of the model. They take the rows in turn, this one from `rank`
     chips = 1  # the devices over which this process spreads its rows
     _group: Any = None  # for small messages between processes. It runs on the CPU, so it never waits for a GPU
 
@@ -85,34 +85,34 @@ class Machine:
             network.choose_interface()
             dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
             atexit.register(dist.destroy_process_group)
-        self.rank, self.world = dist.get_rank(), dist.get_world_size()
+        self.rank, self.replicas = dist.get_rank(), dist.get_world_size()
         self._connect()
 
     def _connect(self) -> None:
         self._group = dist.new_group(backend="gloo", timeout=_PATIENCE)
 
     def __str__(self) -> str:
-        where = f"{self.world} x {self.device.type}" if self.world > 1 else self.device
+        where = f"{self.replicas} x {self.device.type}" if self.replicas > 1 else self.device
         return f"{where} in {str(self.dtype).removeprefix('torch.')}"
 
     def check(self, config: Config, batch: int | None) -> None:
         """Refuse sizes that cannot be shared out."""
-        if batch and batch < self.world:
+        if batch and batch < self.replicas:
             raise UserError(
-                f"a batch of {batch} rows cannot feed {self.world} processes: start fewer, or raise --batch"
+                f"a batch of {batch} rows cannot feed {self.replicas} processes: start fewer, or raise --batch"
             )
 
     @property
     def devices(self) -> int:
         """Over how many a batch is shared out."""
-        return self.world * self.chips
+        return self.replicas * self.chips
 
     def prepare(self, model: GPT, loss: Loss, args: RunSettings) -> Loss:
         """Move a model here to train it. Returns the loss, which is compiled for --compile."""
         self.plan_micro_batch(model, args)
         self.place(model, args.plain)
         model.train()
-        for p in model.parameters() if self.world > 1 else ():  # machines of different kinds may round differently
+        for p in model.parameters() if self.replicas > 1 else ():  # machines of different kinds may round differently
             dist.broadcast(p.detach(), 0)
         if args.compile:
             torch.compiler.assume_constant_result(can_fuse.__wrapped__)
@@ -144,7 +144,7 @@ class Machine:
 
     def my_share(self, numbers: np.ndarray) -> list[np.ndarray]:
         """This process's share of some row numbers, a micro-batch at a time."""
-        mine = numbers[self.rank :: self.world]
+        mine = numbers[self.rank :: self.replicas]
         return [mine[start : start + self.micro_batch] for start in range(0, len(mine), self.micro_batch)]
 
     def micro_batches(self, batch: dict[str, Tensor]) -> list[dict[str, Tensor]]:
@@ -175,7 +175,9 @@ class Machine:
     def finish_gradients(self, optimizer: torch.optim.Optimizer, logged: dict[str, Tensor]) -> None:
         """Add up the gradients and the logged numbers of all the processes, and undo the scaling of float16."""
         weights = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-        if self.world > 1:  # this is data parallelism: each has learned from its own rows, and all make the same update
+        if (
+            self.replicas > 1
+        ):  # this is data parallelism: each has learned from its own rows, and all make the same update
             for p in weights:
                 p.grad = torch.zeros_like(p) if p.grad is None else p.grad
             tensors = [*(p.grad for p in weights), *logged.values()]
@@ -194,7 +196,7 @@ class Machine:
     def peak_flops(self) -> float | None:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else ""
         cards = [peak for card, peak in _PEAKS.items() if f" {card} " in f" {name.replace('-', ' ')} "]
-        return cards[0] * 1e12 * self.world if cards and self.dtype != torch.float32 else None
+        return cards[0] * 1e12 * self.replicas if cards and self.dtype != torch.float32 else None
 
     def export(self, model: GPT, optimizer: torch.optim.Optimizer) -> tuple[dict[str, Tensor], States]:
         """The weights and the optimizer's state, on the CPU and by name."""
@@ -214,7 +216,7 @@ class Machine:
 
     def total(self, numbers: list[float]) -> list[float]:
         """Each number, summed over the processes that share out a batch."""
-        return self._summed(numbers) if self.world > 1 and numbers else numbers
+        return self._summed(numbers) if self.replicas > 1 and numbers else numbers
 
     def any(self, flags: list[bool]) -> list[bool]:
         """Whether any process has raised each flag. If they disagreed about saving or stopping, they would hang."""
@@ -225,7 +227,7 @@ class Machine:
         dist.all_reduce(sums, group=self._group)
         return sums.tolist()
 
-    def once(self, work: Callable[[], _T]) -> _T:
+    def on_rank_zero(self, work: Callable[[], _T]) -> _T:
         """The first process does the work while the others wait. All get its result, or its user's mistake."""
         if self._group is None:
             return work()

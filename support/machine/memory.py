@@ -26,7 +26,7 @@ _ENOUGH_TOKENS = 2**15  # to keep any GPU busy
 class _Machine(Protocol):
     device: torch.device
     dtype: torch.dtype
-    world: int
+    replicas: int
 
 
 def micro_batch_tokens(config: Config, args: RunSettings, machine: _Machine, frozen: bool = False) -> int:
@@ -90,7 +90,7 @@ def check_training(config: Config, args: RunSettings, machine: _Machine) -> None
     _check(4 * weights, _CPU, "the weights", "a smaller --depth or --width")
     _check(12 * weights, machine.device, "the weights, gradients and optimizer state", "a smaller --depth or --width")
     _check(24 * args.batch * args.context, _CPU, "a batch of ids", "a smaller --batch or --context")
-    rows, blocks = min(args.micro_batch or 1, args.batch // machine.world), config.depth
+    rows, blocks = min(args.micro_batch or 1, args.batch // machine.replicas), config.depth
     activations = rows * args.context * config.width * (1 if args.checkpoint_activations else blocks)
     needed = 12 * weights + 16 * machine.dtype.itemsize * activations
     advice = "a smaller --micro-batch" if rows > 1 else "a smaller --context, or --checkpoint-activations"

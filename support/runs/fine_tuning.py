@@ -60,9 +60,11 @@ def read_splits(
     """What each name holds to train on, and what its folder has published for validation."""
     options = {"encoding": args.encoding, "data": args.data, "columns": args.columns, "allow_skips": args.allow_skips}
     if start.saved["for_resuming"].get("every_split"):
-        return machine.once(lambda: [read(name, **options, split="all") for name in names]), []
-    found = machine.once(lambda: [read(name, **options, split="train") for name in names])
-    return found, machine.once(lambda: [one for name in names for one in read(name, **options, split="validation")])
+        return machine.on_rank_zero(lambda: [read(name, **options, split="all") for name in names]), []
+    found = machine.on_rank_zero(lambda: [read(name, **options, split="train") for name in names])
+    return found, machine.on_rank_zero(
+        lambda: [one for name in names for one in read(name, **options, split="validation")]
+    )
 
 
 def read_inputs(args: _C, last: Path | None, machine: Machine, from_base: bool = False) -> tuple[Inputs, _C]:
@@ -76,7 +78,7 @@ def read_inputs(args: _C, last: Path | None, machine: Machine, from_base: bool =
         args = args.fill(replay=0.0)
     default = files.absolute(str(Path(args.data) / "chats.jsonl"))
     if (names := args.chats or [default]) == [default]:
-        machine.once(lambda: None if Path(default).exists() else demo.write_chats(Path(default)))
+        machine.on_rank_zero(lambda: None if Path(default).exists() else demo.write_chats(Path(default)))
 
     read = functools.partial(chats.read, system=args.system)
     found, val = read_splits(read, names, args, start, machine)

@@ -54,7 +54,7 @@ def read_text(args: PretrainingSettings, start: Start | None, machine: Machine, 
             made.append(corpus.prepare(args, start.tok if start else None, largest_vocab))
         return made[0].about
 
-    about = machine.once(make)
+    about = machine.on_rank_zero(make)
     return made[0] if made else corpus.shared(args, about)
 
 

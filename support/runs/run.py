@@ -22,7 +22,7 @@ from tqdm import tqdm
 
 from model import GPT, LONG_ROW, Attention, can_fuse
 from support import UserError, corpus
-from support.cli.console import command, note, progress, show, speak_up, speaks
+from support.cli.console import become_rank_zero, command, is_rank_zero, note, progress, show
 from support.cli.settings import PATHS, RunSettings, TextSettings, as_flags, shareable
 from support.files.disk import lock
 from support.machine import Machine
@@ -79,7 +79,7 @@ class Run(Generic[_S]):
         self.first = self._size() | self.first
         with contextlib.ExitStack() as stack:
             self._requests = stack.enter_context(signals.requests())
-            self.machine.once(lambda: self._take_folder(stack))
+            self.machine.on_rank_zero(lambda: self._take_folder(stack))
             self.machine.restore(model, optimizer, self._resumed.pop("optimizer") if self._resumed else {})
             self._resume(self._resumed) if self._resumed else self._save(0)  # there is always something to resume
             self._bar = stack.enter_context(progress(total=self.args.steps, initial=self.first_step, unit="step"))
@@ -87,20 +87,20 @@ class Run(Generic[_S]):
             try:
                 yield
             except RuntimeError as error:
-                if self.machine.world == 1 or not _LOST_PEER.search(str(error)):
+                if self.machine.replicas == 1 or not _LOST_PEER.search(str(error)):
                     raise
-                speak_up()
+                become_rank_zero()
                 lost = "another process of this run has been killed, perhaps for lack of memory"
                 raise UserError(f"{lost}. The checkpoints in {self.out} are whole:\n  {self._resuming()}") from None
         if self._result:
             show(self._result)  # only now, after saving: a closed pipe must not cost the run
         if self._best:
-            self._settle_best(self._best)
+            self._report_best(self._best)
 
-    def _settle_best(self, best: Best) -> None:
+    def _report_best(self, best: Best) -> None:
         path, scores = self.out / run_folder.BEST, best.clearly_better_earlier()
         if not (scores and scores[0].step):
-            self.machine.once(lambda: path.unlink(missing_ok=True))
+            self.machine.on_rank_zero(lambda: path.unlink(missing_ok=True))
         if scores:
             lowest, latest = (f"{score.val:.3f} at step {score.step:,}" for score in scores)
             there = f"That checkpoint is {path}" if scores[0].step else "That is the model of --base"
@@ -175,7 +175,7 @@ class Run(Generic[_S]):
             self._bar.set_postfix_str(self._status(lines[-1]["step"] + 1), refresh=False)
 
     def _append(self, lines: list[Line]) -> None:
-        self.machine.once(lambda: self._log.append(lines))
+        self.machine.on_rank_zero(lambda: self._log.append(lines))
 
     def _status(self, done: int) -> str:
         """The latest loss, the speed, and where the device's peak is known, the model FLOPs utilisation."""
@@ -217,7 +217,7 @@ class Run(Generic[_S]):
         if self._best and scores:
             if self._best.beaten_by(Score(done, *scores), is_last=done == self.args.steps) and done:
                 weights = {name: tensor.cpu() for name, tensor in self._model.state_dict().items()}
-                self.machine.once(lambda: self._write(self.out / run_folder.BEST, weights, done, {}))
+                self.machine.on_rank_zero(lambda: self._write(self.out / run_folder.BEST, weights, done, {}))
             self.for_resuming["best"] = self._best.state()
 
     def _size(self) -> dict[str, float]:
@@ -239,7 +239,7 @@ class Run(Generic[_S]):
     def save_if_due(self, done: int) -> None:
         """Save at the end, at --save-every, every few minutes, and before leaving on a signal."""
         args, now = self.args, time.monotonic()
-        silent = speaks() and bool(self._bar.disable) and now - self._reported_at > _REPORT_SECONDS
+        silent = is_rank_zero() and bool(self._bar.disable) and now - self._reported_at > _REPORT_SECONDS
         wishes = [silent, now - self._saved_at > _SAVE_SECONDS, *(stop in self._requests for stop in signals.STOPS)]
         report, overdue, *stops = self.machine.any(wishes)
         save = overdue or any(stops) or done == args.steps or done % (args.save_every or args.steps) == 0
@@ -283,7 +283,7 @@ class Run(Generic[_S]):
                     old.unlink(missing_ok=True)
 
         _return_freed_memory()
-        self.machine.once(write)
+        self.machine.on_rank_zero(write)
         _return_freed_memory()
         self._saved_at = time.monotonic()
         return path

@@ -48,7 +48,7 @@ class Stopwatch(Run[_S]):
         self.seconds.append(time.perf_counter() - self._since)
 
     def save_if_due(self, done: int) -> None:
-        if self.machine.once(lambda: len(self.seconds) >= 4 and sum(self.seconds[2:]) >= self._enough):
+        if self.machine.on_rank_zero(lambda: len(self.seconds) >= 4 and sum(self.seconds[2:]) >= self._enough):
             raise _Enough
         self._since = time.perf_counter()
 
@@ -59,4 +59,4 @@ class Stopwatch(Run[_S]):
         """How many such steps fit in what is left of --minutes. Every process gets the same answer."""
         gc.collect()  # a compiled model refers to itself, and would keep its memory
         deadline = self.machine.started - _STARTUP + 60 * (self.args.minutes or 0)
-        return self.machine.once(lambda: (deadline - time.monotonic()) / self.step_seconds())
+        return self.machine.on_rank_zero(lambda: (deadline - time.monotonic()) / self.step_seconds())

@@ -62,12 +62,12 @@ def test_checkpointed_activations_give_equal_gradients_from_less_memory():
     assert found[1][1] < found[0][1] / 4
 
 
-@pytest.mark.parametrize("world", [1, 2, 3])
+@pytest.mark.parametrize("replicas", [1, 2, 3])
 @pytest.mark.parametrize("micro_batch", [1, 2, 8])
-def test_the_parts_of_all_processes_are_the_batch(world, micro_batch):
+def test_the_parts_of_all_processes_are_the_batch(replicas, micro_batch):
     machine, seen = Machine("cpu"), []
-    machine.world, machine.micro_batch = world, micro_batch
-    for machine.rank in range(world):
+    machine.replicas, machine.micro_batch = replicas, micro_batch
+    for machine.rank in range(replicas):
         parts = machine.micro_batches(
             {"x": torch.arange(7)[:, None], "reward": torch.arange(7), "ids": torch.arange(9)}
         )

@@ -95,12 +95,14 @@ def from_git(revision: str, pattern: str) -> dict[str, bytes]:
 
 
 def copy_code(revision: str | None, out: Path) -> Path:
-    """The Python files of a git revision, or of the working tree. Runs use this copy, so you may go on editing."""
+    """The code of a git revision, or of the working tree. Runs use this copy, so you may go on editing."""
     if revision:
-        code = from_git(revision, "*.py")
+        code = from_git(revision, "*")
+        code = {name: source for name, source in code.items() if name.endswith(".py") or name.startswith("support/")}
     else:
         packages = {path.parent for path in ROOT.glob("[!.]*/*.py")}
         paths = [*ROOT.glob("*.py"), *(path for package in packages for path in package.rglob("*.py"))]
+        paths += ROOT.glob("support/**/*.txt")  # the demo's word lists
         code = {path.relative_to(ROOT).as_posix(): path.read_bytes() for path in paths}
     code = {name: code[name] for name in sorted(code) if not name.startswith("tests/")}
     folder = out / "code" / fingerprint(code)

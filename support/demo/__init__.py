@@ -28,17 +28,10 @@ from support.demo import arithmetic, first_names, off_topic
 
 _LIBRARY = Path(sysconfig.get_path("stdlib"))
 _LEFT_OUT = {"test", "tests", "idle_test", "site-packages", "dist-packages", "encodings", "lib2to3", "__pycache__"}
-_MODULES = """
-    shutil os os.path json re random statistics math textwrap string base64 heapq bisect functools operator copy glob
-    fnmatch tempfile subprocess pickle pprint calendar collections dataclasses contextlib gzip bz2 lzma zipfile tarfile
-    logging warnings traceback inspect ast dis tokenize threading socket ssl uuid secrets hmac html urllib.parse
-    urllib.request email.utils mimetypes ipaddress locale gettext platform getpass shlex difflib filecmp timeit
-    typing types importlib pkgutil runpy webbrowser codecs doctest linecache site sysconfig tracemalloc plistlib
-    asyncio.tasks asyncio.events xml.etree.ElementTree xml.sax.saxutils importlib.util logging.config unittest.mock
-    py_compile compileall code codeop quopri getopt pty tty turtle pydoc
-""".split()
+_MODULES = Path(__file__).with_name("modules.txt").read_text(encoding="utf-8").split()  # the best-known first
 _FILES = {"os.path": "posixpath"}
 _ASKED_AS = {"asyncio.tasks": "asyncio", "asyncio.events": "asyncio"}
+_NOT_PUBLIC = ("_", "test", "main")
 _QUESTIONS = ["What does {} do?", "What is {} for?", "What does {} do?", "Explain {}.", "What does {} do?", "{}?"]
 _SMALL_TALK = {
     ("Hi", "hi", "Hello", "hello", "Hello!", "Hey", "Good morning"): "Hello! Ask me what a Python function does.",
@@ -85,9 +78,7 @@ def docstrings() -> dict[str, str]:
         stem = _LIBRARY / _FILES.get(module, module).replace(".", "/")
         path = next((p for p in (stem.with_suffix(".py"), stem / "__init__.py") if p.is_file()), None)
         for node in ast.parse(path.read_bytes()).body if path else []:
-            if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)) and not node.name.startswith(
-                ("_", "test", "main")
-            ):
+            if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)) and not node.name.startswith(_NOT_PUBLIC):
                 paragraph = " ".join((ast.get_docstring(node) or "").split("\n\n")[0].split())
                 sentence = re.split(r"(?<!e\.g\.)(?<!i\.e\.)(?<=[.!?]) ", paragraph)[0].rstrip(".:") + "."
                 if 15 <= len(sentence) <= 90 and "->" not in sentence:

@@ -40,8 +40,7 @@ from support.cli.settings import AUTO, Amount, ChatSettings, Fraction, Positive,
 from support.machine import Machine
 from support.runs import fine_tuning, replay, resume
 from support.runs.fine_tuning import Inputs
-from support.runs.run import Run
-from support.runs.stopwatch import Stopwatch
+from support.runs.run import Run, Stopwatch
 from tokenizer import Chat, Tokenizer
 from train import Batch, Rows, Training, cross_entropy, derive_rates, fit, next_token_loss, step_tokens, where_needed
 

@@ -30,8 +30,7 @@ from support.corpus import Corpus
 from support.machine import Machine, get_device  # noqa: F401  (your own scripts may take get_device from here)
 from support.runs import checkpoint, pretraining, resume
 from support.runs.checkpoint import Start
-from support.runs.run import Run
-from support.runs.stopwatch import Stopwatch
+from support.runs.run import Run, Stopwatch
 from support.shortcuts import sampled_softmax
 from support.shortcuts.bigram_start import start_from_counts
 from tokenizer import Tokenizer

@@ -37,7 +37,7 @@ from support.cli import arguments
 from support.cli.console import note, progress, run_script, show
 from support.cli.settings import PATHS, TextSettings, add_flags, as_flags, flag
 from support.corpus import data_folder
-from support.runs import log_file
+from support.runs.run_folder import read_log
 
 ROOT = Path(__file__).resolve().parent.parent
 Flags = dict[str, Any]  # settings of train.py, by name
@@ -131,7 +131,7 @@ def run(code: Path, flags: Flags, data: Path, out: Path, hear: Callable[[str], o
         mistake = said.partition("\nerror: ")[2]  # or else the last line of a traceback
         last = said.strip().rpartition("\n")[2] if process.returncode == 1 else "train.py was stopped"
         return {"error": " ".join(mistake.split()) or last}
-    seconds, (header, *lines) = time.monotonic() - began, log_file.read(out / "log.jsonl")
+    seconds, (header, *lines) = time.monotonic() - began, read_log(out / "log.jsonl")
     _, asked = json.loads((data / "corpus.json").read_bytes())["learned"] or (None, None)
     unused = {name: None for name in ("heads", "kv_heads") if name not in header["config"]}
     settings = header["args"] | unused | {"vocab": asked}

@@ -18,7 +18,7 @@ import numpy as np
 from support import UserError, files
 from support.cli import arguments
 from support.cli.console import need, note, run_script
-from support.runs import log_file
+from support.runs.run_folder import read_log
 
 _AXES = {"steps": "step", "tokens": "tokens", "time": "time"}
 _TITLES = ["loss: training (line) and validation (dots)", "bits per byte, on a sample (dots) and on all (star)"]
@@ -28,7 +28,7 @@ def _read(run: str) -> list[dict[str, Any]]:
     path = Path(run) / "log.jsonl" if Path(run).is_dir() else Path(run)
     if not path.is_file() or not files.is_ours(path):
         raise UserError(f"{path} is not a run's log: name the --out folder of train.py or sft.py")
-    lines = log_file.read(path)
+    lines = read_log(path)
     if not lines or "flatgpt_log" not in lines[0]:
         raise UserError(f"{path} is damaged: its first line is cut short")
     return lines

@@ -35,7 +35,7 @@ from support import UserError, chats, files
 from support.cli import arguments
 from support.cli.console import need, note, progress, run_script, show
 from support.files.skip_report import check_lost
-from support.runs.held_out import is_held_out
+from support.runs.fine_tuning import is_held_out
 from tokenizer import Chat
 from train import lr_factor
 

@@ -24,7 +24,7 @@ from model import GPT, Config
 from support import corpus
 from support.cli import arguments
 from support.cli.console import need, note, run_script, show
-from support.runs import log_file
+from support.runs.run_folder import read_log
 
 WIDTHS, STEPS = (16, 32, 48), (128, 256, 512, 1024, 2048)  # each width is trained anew for each number of steps
 HELD_BACK = 64  # the width to predict
@@ -57,7 +57,7 @@ def trained(width: int, steps: int) -> float:
     out = Path(f"runs/scaling/width-{width}-steps-{steps}")
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         train.main([*FLAGS.split(), f"--width={width}", f"--steps={steps}", f"--out={out}"])
-    score: float = log_file.read(out / "log.jsonl")[-1]["bpb"]
+    score: float = read_log(out / "log.jsonl")[-1]["bpb"]
     show(f"width {width}, {steps * STEP_TOKENS:9,} tokens: {score:.3f} bits per byte")
     return score
 

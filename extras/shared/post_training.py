@@ -23,7 +23,7 @@ from support.cli.console import note, progress, show
 from support.cli.settings import FineTuningSettings
 from support.files.skip_report import check_lost
 from support.machine import Machine, memory
-from support.runs import checkpoint, fine_tuning, held_out
+from support.runs import checkpoint, fine_tuning
 from support.runs.checkpoint import Start
 from support.runs.fine_tuning import one_line
 from support.runs.run import Run
@@ -82,7 +82,7 @@ def check_sources(
     """A digest of the data, which `names` were read for, and of each further file. A resumed run must find the same."""
     if gone := [path for path in paths if path and not Path(path).is_file()]:
         raise UserError(f"{gone[0]} is gone, and this run needs it: put it back, or name its new place")
-    sources = [held_out.digest(data), *(files.digest(Path(path)) if path else "" for path in paths)]
+    sources = [fine_tuning.digest(data), *(files.digest(Path(path)) if path else "" for path in paths)]
     fine_tuning.check_sources(sources, [names[0] if names else "the default data", *map(str, paths)], args, start)
     return sources
 
@@ -105,7 +105,7 @@ def _split(
 ) -> tuple[list[tuple[Chat, _T]], list[tuple[Chat, _T]]]:
     """The prompt beside each item decides its side, so that none is on both. Up to 128 are validated on."""
     share = args.val_frac if args.val_frac is not None else 0.0 if val else 0.1 if len(items) < 200 else 0.05
-    items, val = held_out.split(items, val, share, start.saved["for_resuming"], what, lambda item: item[0])
+    items, val = fine_tuning.hold_out(items, val, share, start.saved["for_resuming"], what, lambda item: item[0])
     note(f"{len(items):,} {what} to train on; {len(val):,} held out")
     return items, val[:: math.ceil(len(val) / 128) or 1]
 

@@ -1,7 +1,5 @@
 """Command-line flags: the parser, and the ranges that a value may have."""
 
-from __future__ import annotations
-
 import argparse
 import io
 import math

@@ -1,7 +1,5 @@
 """What the scripts say: results to standard output, notes to standard error, and mistakes in a line or two."""
 
-from __future__ import annotations
-
 import errno
 import importlib
 import io
@@ -62,7 +60,7 @@ def note(text: str) -> None:
             _silence(sys.stderr)
 
 
-def progress(**options: Any) -> tqdm[Any]:
+def progress(**options: Any) -> "tqdm[Any]":
     """A progress bar, drawn only on a terminal."""
     return tqdm(**options, disable=not (is_rank_zero() and sys.stderr.isatty()), leave=False, dynamic_ncols=True)
 

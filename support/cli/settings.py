@@ -1,7 +1,5 @@
 """How a dataclass of settings becomes a script's flags, and the settings that decide nothing about learning."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import inspect

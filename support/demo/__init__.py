@@ -10,8 +10,6 @@ The chats teach four lessons, and extras/report.py marks a model on each:
 A fifth is taught badly on purpose. Most word problems get a bare number as their reply, so the model learns to guess.
 """
 
-from __future__ import annotations
-
 import ast
 import itertools
 import json

@@ -1,13 +1,9 @@
 """Devices, precision, memory, and the processes that torchrun starts."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
-import ctypes
 import datetime
 import os
-import sys
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -71,7 +67,7 @@ class Machine:
         self.dtype: torch.dtype = getattr(torch, dtype)
         # float16 cannot hold small gradients, so the scaler multiplies the loss, and skips a step that overflows.
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
-        _keep_freed_memory()
+        memory.keep_freed()
 
     def _join(self) -> None:
         if self.device.type == "mps":
@@ -269,10 +265,3 @@ def _start_cuda(device: torch.device) -> None:
         raise UserError(f"this PyTorch {cause}. {remedy}") from None
     torch.set_float32_matmul_precision("high")  # TF32
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN's attention plans anew for each shape, and DPO and RL have many
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands each large freed tensor back to the system, and the next step pays to fault it in again."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        libc.mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
-        libc.mallopt(-3, 2**25)  # M_MMAP_THRESHOLD, at its documented maximum

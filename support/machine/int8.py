@@ -4,8 +4,6 @@ A large model's time for a token goes into reading its weights, and one byte is 
 matrix is rounded to whole numbers from -127 to 127, times a scale of its own.
 """
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn

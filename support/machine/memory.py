@@ -3,8 +3,6 @@
 The first estimate is high, so that what is chosen fits. The others are low, so that what fits is never refused.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import math
@@ -21,6 +19,7 @@ from support.cli.settings import RunSettings
 
 _CPU = torch.device("cpu")
 _ENOUGH_TOKENS = 2**15  # to keep any GPU busy
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # see mallopt(3)
 
 
 class _Machine(Protocol):
@@ -79,12 +78,6 @@ def total(device: torch.device) -> float:
     return physical
 
 
-def prefer_memory_to_speed() -> None:
-    """Have glibc hand back each large tensor as it is freed. The copies made in loading would stay for the run."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        libc.mallopt(-3, 2**21)  # M_MMAP_THRESHOLD, which Machine has raised
-
-
 def check_training(config: Config, args: RunSettings, machine: _Machine) -> None:
     weights = (10 * config.depth * config.width + config.vocab) * config.width
     _check(4 * weights, _CPU, "the weights", "a smaller --depth or --width")
@@ -108,3 +101,24 @@ def _check(needed: float, device: torch.device, what: str, advice: str) -> None:
     if needed > (there := total(device)):
         sizes = f"at least {needed / 1e9:,.0f} GB of memory, and this {device.type} has {there / 1e9:,.0f} GB"
         raise UserError(f"{what} would take {sizes}: pass {advice}")
+
+
+def keep_freed() -> None:
+    """glibc hands each large freed tensor back to the system, and the next step pays to fault it in again."""
+    _glibc("mallopt", _M_TRIM_THRESHOLD, 2**30)
+    _glibc("mallopt", _M_MMAP_THRESHOLD, 2**25)  # its documented maximum
+
+
+def prefer_memory_to_speed() -> None:
+    """Have glibc hand back each large tensor after all. The copies made in loading would stay for the run."""
+    _glibc("mallopt", _M_MMAP_THRESHOLD, 2**21)
+
+
+def return_freed() -> None:
+    """Loading and saving can make a second copy of the weights, and glibc would keep its memory for the whole run."""
+    _glibc("malloc_trim", 0)
+
+
+def _glibc(function: str, *arguments: int) -> None:
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), function):
+        getattr(libc, function)(*arguments)

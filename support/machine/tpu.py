@@ -1,7 +1,5 @@
 """The bookkeeping behind tpu_train.py: checking the mesh, how hosts meet, and how weights map to a checkpoint's."""
 
-from __future__ import annotations
-
 import importlib
 import os
 from typing import Any

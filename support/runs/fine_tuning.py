@@ -1,13 +1,13 @@
 """What comes before and after a fine-tuning stage's loop: the base model, the data, and what the user is shown."""
 
-from __future__ import annotations
-
 import functools
+import hashlib
 import itertools
+import json
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -19,9 +19,8 @@ from support.cli.console import command, note, show
 from support.cli.settings import ChatSettings, FineTuningSettings
 from support.files.skip_report import check_lost
 from support.machine import Machine, memory
-from support.runs import checkpoint, held_out, replay
+from support.runs import checkpoint, replay
 from support.runs.checkpoint import Start
-from support.runs.held_out import digest
 from support.runs.run import Run
 from tokenizer import Chat, Tokenizer
 
@@ -89,10 +88,48 @@ def read_inputs(args: _C, last: Path | None, machine: Machine, from_base: bool =
     sources = [digest(every), files.digest(Path(args.base or ""))] if from_base else [digest(some) for some in found]
     check_sources(sources, [names[0], args.base or ""] if from_base else names, args, start)
     args = args.fill(val_frac=0.0 if val or len(every) < 500 else 0.03)  # a short file is taught whole
-    train, val = held_out.split(every, val, args.val_frac, start.saved["for_resuming"], "chats")
+    train, val = hold_out(every, val, args.val_frac, start.saved["for_resuming"], "chats")
 
     remember_system(args.system, every, start)
     return Inputs(start, train, val, sources), args
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def is_held_out(content: object, share: float) -> bool:
+    """Decided by the content itself, so copies stay on one side, and nothing changes sides when the file grows."""
+    return int(digest(content)[:8], 16) / 16**8 < share
+
+
+def hold_out(
+    items: list[_T],
+    given: list[_T],
+    share: float,
+    for_resuming: dict[str, Any],
+    what: str,
+    content: Callable[[_T], object] = lambda item: item,
+) -> tuple[list[_T], list[_T]]:
+    """What to train on, and what to validate on: the `given` ones, and a `share` of the items.
+
+    This is the one rule for chats, pairs and tasks: what is scored is never trained on, judged by its content.
+    A resumed run may be given others. It trains on what it began with all the same, and those are then not scored.
+    """
+    keys = [digest(content(item)) for item in items]
+    copies = set(for_resuming.setdefault("held_out", sorted({digest(content(item)) for item in given} & {*keys})))
+    rest = [item for item, key in zip(items, keys, strict=True) if key not in copies]
+    if not rest:
+        raise UserError(f"all the {what} are among those to validate on, so none is left to train on: name others")
+    if copies:
+        note(f"{len(items) - len(rest):,} {what} are also among those to validate on, and so are not trained on")
+    held = [is_held_out(content(item), share) for item in rest]
+    if all(held) or len(rest) * share < 1:  # too few to spare any
+        held = [False] * len(rest)
+    train = [item for item, out in zip(rest, held, strict=True) if not out]
+    trained = {digest(content(item)) for item in train} if given else set()
+    val = [item for item in given if digest(content(item)) not in trained]
+    return train, val + [item for item, out in zip(rest, held, strict=True) if out]
 
 
 def remember_system(given: str | None, found: list[Chat], start: Start) -> None:

@@ -1,7 +1,5 @@
 """How a run turned out: whether it has ruined the model, or has overfitted and was better earlier."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 
@@ -34,7 +32,7 @@ class Score(NamedTuple):
     val: float
     bpb: float
 
-    def same_text(self, other: Score) -> bool:
+    def same_text(self, other: "Score") -> bool:
         """Only losses on the same text compare, and a large validation set is only sampled until the last step.
 
         The loss per token over the bits per byte depends on the text alone, and so tells one text from another.

@@ -1,7 +1,5 @@
 """The input, the checks and the messages of pretraining. train.py calls these, in its own order."""
 
-from __future__ import annotations
-
 import dataclasses
 from pathlib import Path
 from typing import Any, TypeVar

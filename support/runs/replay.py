@@ -3,8 +3,6 @@
 sft.py has the model write them, and has their loss.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import Counter

@@ -1,7 +1,5 @@
 """A training script's settings: those of a new run, or with --resume those that the stopped run began with."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 import re

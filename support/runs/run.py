@@ -1,9 +1,8 @@
 """The bookkeeping around the training loop: what a run says, logs and saves, and stopping without losing anything."""
 
-from __future__ import annotations
-
 import contextlib
-import ctypes
+import dataclasses
+import gc
 import math
 import os
 import re
@@ -25,16 +24,17 @@ from support import UserError, corpus
 from support.cli.console import become_rank_zero, command, is_rank_zero, note, progress, show
 from support.cli.settings import PATHS, RunSettings, TextSettings, as_flags, shareable
 from support.files.disk import lock
-from support.machine import Machine
+from support.machine import Machine, memory
 from support.runs import checkpoint, run_folder, signals
 from support.runs.checkpoint import Start
-from support.runs.log_file import Line, Log
 from support.runs.outcome import Best, Score, ruin
+from support.runs.run_folder import Line, Log
 from tokenizer import Tokenizer
 
 _LOG_EVERY = 10  # steps. Reading a number makes the host wait for the device, so several steps' are read at once
 _SAVE_SECONDS = 180.0
 _REPORT_SECONDS = 30.0  # between lines of progress, where there is no terminal for a progress bar
+_STARTUP = 4  # the seconds that Python and torch take, before the machine is set up
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 _INPUTS = {*TextSettings().to_dict(), *PATHS, "columns", "system"}
 _NOT_SHOWN = {*RunSettings().to_dict(), *_INPUTS, "mesh", "tokens", "epochs", "minutes"}  # these three set --steps
@@ -142,7 +142,7 @@ class Run(Generic[_S]):
     def _resume(self, content: dict[str, Any]) -> None:
         if content["scaler"]:
             self.machine.scaler.load_state_dict(content["scaler"])
-        _return_freed_memory()
+        memory.return_freed()
         note(f"resuming at step {self.first_step:,}")
 
     def log(self, step: int, **numbers: Tensor | float) -> None:
@@ -282,9 +282,9 @@ class Run(Generic[_S]):
                 with contextlib.suppress(PermissionError):  # Windows cannot delete one that sample.py is reading
                     old.unlink(missing_ok=True)
 
-        _return_freed_memory()
+        memory.return_freed()
         self.machine.on_rank_zero(write)
-        _return_freed_memory()
+        memory.return_freed()
         self._saved_at = time.monotonic()
         return path
 
@@ -299,7 +299,43 @@ class Run(Generic[_S]):
         checkpoint.save(path, self._model.config, entries.pop("model"), self.tok, done, **entries)
 
 
-def _return_freed_memory() -> None:
-    """Loading and saving can make a second copy of the weights, and glibc would keep its memory for the whole run."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)
+class _Enough(Exception):
+    """Ends a timed loop."""
+
+
+class Stopwatch(Run[_S]):
+    """A run that keeps nothing but the seconds of each step, to time the real loop for --minutes.
+
+    After two steps to warm up, it goes on for `enough` seconds.
+    """
+
+    def __init__(self, args: _S, machine: Machine, tok: Tokenizer, enough: float | None = None) -> None:
+        super().__init__(args, machine, tok, {})
+        self.args = dataclasses.replace(args, steps=10**9, eval_every=10**9)  # type: ignore[arg-type]
+        self.first_step = 1  # so there is no validation before it
+        self.seconds: list[float] = []
+        self._enough = min(12, 3 * (args.minutes or 0)) if enough is None else enough
+
+    @contextlib.contextmanager
+    def open(self, model: GPT, optimizer: torch.optim.Optimizer) -> Iterator[None]:
+        self._since = time.perf_counter()
+        with contextlib.suppress(_Enough):
+            yield
+
+    def log(self, step: int, **numbers: Tensor | float) -> None:
+        float(numbers["loss"])  # wait for the device
+        self.seconds.append(time.perf_counter() - self._since)
+
+    def save_if_due(self, done: int) -> None:
+        if self.machine.on_rank_zero(lambda: len(self.seconds) >= 4 and sum(self.seconds[2:]) >= self._enough):
+            raise _Enough
+        self._since = time.perf_counter()
+
+    def step_seconds(self) -> float:
+        return statistics.median(self.seconds[len(self.seconds) // 2 :])
+
+    def steps_left(self) -> float:
+        """How many such steps fit in what is left of --minutes. Every process gets the same answer."""
+        gc.collect()  # a compiled model refers to itself, and would keep its memory
+        deadline = self.machine.started - _STARTUP + 60 * (self.args.minutes or 0)
+        return self.machine.on_rank_zero(lambda: (deadline - time.monotonic()) / self.step_seconds())

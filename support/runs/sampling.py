@@ -1,7 +1,5 @@
 """What comes before and after sample.py's loop: loading the model, checking the input, and turning ids into text."""
 
-from __future__ import annotations
-
 import dataclasses
 import numbers
 from collections.abc import Iterable, Iterator, Sequence

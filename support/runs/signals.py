@@ -1,7 +1,5 @@
 """Ctrl-C, SIGTERM and a closed terminal ask a run to save and stop. A second Ctrl-C ends it at once."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

@@ -5,8 +5,6 @@ times the output embedding, gives the next token's logits. Gradient descent take
 much, and meets most rare tokens only once or twice on the way. Counting reads the whole text in a second.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

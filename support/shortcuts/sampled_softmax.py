@@ -6,8 +6,6 @@ that is a target in the batch, and a random few of the others. An id that had on
 estimate, and a little low. Validation uses every id.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import TypeVar

@@ -69,10 +69,10 @@ def derive(args: AnySettings, rows: int, width: int, devices: int = 1, imported:
         batch, fewest_steps = min(batch // 2, rows // 8), min(80, 20 * rows)
     args = args.fill(batch=max(devices, min(rows, batch)), replay=0.5 if imported else 0.0)
     epoch = rows / args.batch  # in steps
-    steps = args.epochs * epoch if args.epochs else max(fewest_steps, epoch, min(4 * epoch, 1000))
+    steps = args.epochs * epoch if args.epochs else max(fewest_steps, epoch, min(4 * epoch, 1300))
     args = args.fill(steps=math.ceil(steps))
     args = args.fill(eval_every=max(10, min(1000, math.ceil(args.steps / 8))), lr_embed=0.0 if args.replay else AUTO)
-    return derive_rates(args, width, scale=0.5, imported=imported)
+    return derive_rates(args, width, scale=0.8, imported=imported)
 
 
 def derive_context(lengths: Sequence[int], base_context: int, imported: bool) -> int:

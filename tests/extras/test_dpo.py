@@ -183,6 +183,7 @@ def test_mistakes_are_named(flags, more, says):
         dpo.main([*flags, *more.split()])
 
 
+@pytest.mark.slow
 def test_an_imported_model_on_the_default_pairs():
     their_model(max_position_embeddings=256)
     imported()

@@ -207,6 +207,7 @@ def test_other_mistakes_are_named(flags):
             rl.main([*flags, *more.split()])
 
 
+@pytest.mark.slow
 def test_an_imported_model_on_the_default_prompts():
     their_model("Qwen3")
     before = imported()[0].state_dict()

@@ -105,7 +105,7 @@ def test_a_bare_run_is_larger_on_a_gpu_and_flags_still_decide():
 @pytest.mark.parametrize(
     ("settings", "device", "text", "vocab", "printed"),
     [
-        ({}, "cpu", 2_700_000, 8192, "| 2 | {millions:.1f} million | {tokens:.1f} million"),
+        ({}, "cpu", 2_700_000, 4096, "| 2 | {millions:.1f} million | {tokens:.1f} million"),
         ({}, "mps", 2_700_000, 8192, "| 3 | {millions:.1f} million | {tokens:.1f} million"),
         ({}, "cuda", 2_700_000, 8192, "| 4 | {millions:.1f} million | {tokens:.0f} million"),
         (GPT_2, "cuda", 2_900_000_000, 32_768, "| Parameters | {millions:.0f} million"),
@@ -122,7 +122,7 @@ def test_the_manuals_sizes_follow_from_the_rules(settings, device, text, vocab, 
 def test_a_run_that_began_on_a_gpu_keeps_its_size_on_a_cpu(monkeypatch):
     flags, derive = ["--text", "text.txt", "--steps", "3", "--width", "32", "--context", "32"], train.derive
     with monkeypatch.context() as patch:
-        patch.setattr(train, "derive", lambda *args, device, **more: derive(*args, **more, device="cuda"))
+        patch.setattr(train, "derive", lambda args, tokens, *_, **__: derive(args, tokens, device="cuda"))
         interrupted(patch, 0, lambda: train.main([*flags, "--device", "cpu"]))
     train.main(["--resume"])
     assert len(log()) == 3 and torch.load("runs/base/ckpt_final.pt")["config"]["depth"] == 4

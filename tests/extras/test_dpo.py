@@ -67,7 +67,7 @@ def reply_probability(model, tok, turns):
     ],
 )
 def test_the_loss_and_its_gradient_are_the_papers(tok, make, sft_weight, how):
-    """One pair has the longer prompt, and the other the longer reply. A tight context holds only each pair by itself."""
+    """One pair has the longer prompt, and the other the longer reply. A tight context holds just one of them."""
     context = max(len(tok.render(turns)[0]) for pair in PAIRS for turns in pair) - 1 if how == "tight" else 80
     model, reference = make(vocab=len(tok), context=context), random_model(1, vocab=len(tok))
     wanted = 0

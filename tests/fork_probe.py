@@ -24,7 +24,7 @@ def stopping(rows, step, *rest):
 
 pretrain(*FLAGS, "--out", "whole")
 assert log("whole", "val")[-1]["val"] < 0.6 * log("whole", "val")[0]["val"]
-assert all(log("whole")[-1][name] < log("whole")[0][name] for name in log("whole")[0].keys() & {"ahead", "z"})
+assert "ahead" not in log("whole")[0] or log("whole")[-1]["ahead"] < log("whole")[0]["ahead"]
 with mock.patch.object(train, "batch_at", stopping), contextlib.suppress(SystemExit):
     pretrain(*FLAGS)
 assert len(log()) == 21

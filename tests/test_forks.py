@@ -30,7 +30,14 @@ FORKS = {  # (file, old, new)
             "        values.append(v)\n        v = (v + values[0]) / 2\n        if cache is not None:",
         ),
     ],
-    "another optimizer": [("train.py", "return Combined(muon, adamw)", "return torch.optim.NAdam(in_blocks + others)")],
+    "another optimizer": [  # it takes AdamW's place, and so its learning rate, not Muon's
+        ("train.py", '"sgd"] = "muon"', '"sgd"] = "adamw"'),
+        (
+            "train.py",
+            "AdamW(in_blocks + others, betas=(0.9, 0.99), eps=1e-10, fused=True)",
+            "NAdam(in_blocks + others)",
+        ),
+    ],
     "a sliding window": [
         ("model.py", "= keys <= queries[:, None]", "= (keys <= queries[:, None]) & (keys > queries[:, None] - 8)")
     ],

@@ -13,8 +13,6 @@ So leave the weights alone, and take three steps for each question (Lewis et al.
 3. Generate the reply, and show the row's place, so that the reader can check it.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from pathlib import Path

@@ -12,24 +12,19 @@ two vectors is the cosine of their angle, so one matrix product scores every row
 The models are in search/embedders.py, and the ranking, with its keyword search, is in search/ranking.py.
 """
 
-from __future__ import annotations
-
-import json
 import os
-import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from extras.search import embedders, index_file, index_rows, passages
-from extras.search.ranking import Hit, Retriever, describe
-from extras.shared.mesh import Mesh, parse_command, with_mesh_flags
+from extras.search.ranking import Retriever, describe
+from extras.shared.mesh import Mesh, run_command
 from support import UserError, files
 from support.cli import arguments
-from support.cli.console import command, note, run_script, show
+from support.cli.console import command, note, run_script, show_json
 
 
 def _index(args: Namespace, mesh: Mesh) -> None:
@@ -65,32 +60,22 @@ def _index(args: Namespace, mesh: Mesh) -> None:
 def _search(args: Namespace, mesh: Mesh) -> None:
     if bool((args.query or "").strip()) == bool(args.queries):
         raise UserError("give either a QUERY, in quotation marks and not empty, or --queries FILE")
-    if args.queries:
-        queries = mesh.on_rank_zero(lambda: index_rows.queries(args.queries, args))
-    else:
-        queries = [index_rows.cell(args.query)]
+    queries = mesh.on_rank_zero(lambda: index_rows.queries(args)) if args.queries else [index_rows.cell(args.query)]
     retriever = Retriever(args.index, mesh, args.model, args.data, args.as_indexed)
     for query, hits in zip(queries, retriever.search(queries, args.top_k, args.hybrid), strict=True):
         for hit in hits:
-            _show(hit, {"query": query} if args.queries else {}, args.hybrid)
-
-
-def _show(hit: Hit, result: dict[str, Any], hybrid: bool) -> None:
-    """Print a JSON line. What the console would drop or garble is escaped, so that it still reads back the same."""
-    result |= {"row": hit.row.number, "score": round(hit.score, 6)}
-    if hybrid:
-        result["cosine"] = round(hit.cosine, 6)
-    for name, value in hit.row.fields.items():
-        while name in result or name == "query":  # a table may have a "score" of its own
-            name = "_" + name
-        result[name] = value
-    line = json.dumps(result, ensure_ascii=False)
-    show(line if line.isprintable() and sys.stdout.encoding.lower() == "utf-8" else json.dumps(result))
+            result: dict[str, object] = {"query": query} if args.queries else {}
+            result |= {"row": hit.row.number, "score": round(hit.score, 6)}
+            result |= {"cosine": round(hit.cosine, 6)} if args.hybrid else {}
+            for name, value in hit.row.fields.items():
+                while name in result or name == "query":  # a table may have a "score" of its own
+                    name = "_" + name
+                result[name] = value
+            show_json(result)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parsers = {"index": arguments.Parser(__doc__), "search": arguments.Parser(__doc__)}
-    add = with_mesh_flags(parsers["index"])
+    add = (index := arguments.Parser(__doc__)).add_argument
     add("file", help="a table, such as a CSV of questions and answers; a folder of documents; or a text, a row a line")
     add("--out", type=Path, metavar="INDEX", help="the file to write; only an index is replaced (NAME.idx, here)")
     add("--model", default=embedders.RECOMMENDED, help="an embedding model, a T5 or a checkpoint (%(default)s)")
@@ -99,7 +84,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--context", type=arguments.count, default=512, help="the tokens of a row that count (512 at most)")
     add("--batch", type=arguments.count, help="the most rows at a time on a device (as their length allows)")
 
-    add = with_mesh_flags(parsers["search"])
+    add = (search := arguments.Parser(__doc__)).add_argument
     add("index", type=Path, help="a file that `index` wrote")
     add("query", nargs="?", help="what to look for")
     add("--queries", metavar="FILE", help="many: a line each, or a table with --columns or --template")
@@ -108,16 +93,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--model", help="where the index's model is now, if it has moved")
     add("--as-indexed", action="store_true", help="give the text as it was, even if its files have changed or gone")
 
-    for parser in parsers.values():
+    for parser in (index, search):
         either = parser.add_mutually_exclusive_group().add_argument
         either("--template", help='how a row becomes text, as in "{name}: {description}"')
         either("--columns", nargs="+", metavar="NAME", help="or the columns to join (text, or question and answer)")
         parser.add_argument("--encoding", type=arguments.encoding, help="of a file that is not Unicode, such as cp1252")
         parser.add_argument("--allow-skips", action="store_true", help="go on even if over a tenth cannot be used")
         parser.add_argument("--data", default="data", metavar="DIR", help="the folder of downloads (data)")
-
-    name, args = parse_command(__doc__, parsers, argv)
-    {"index": _index, "search": _search}[name](args, Mesh(args.device, args.mesh))
+    run_command(__doc__, argv, index=(index, _index), search=(search, _search))
 
 
 if __name__ == "__main__":

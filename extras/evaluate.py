@@ -8,15 +8,13 @@ A language model cannot pick "B". So it reads the question with each choice in t
 surprises it least. A long choice has more tokens to be surprised by, so a second score divides by the length.
 """
 
-from __future__ import annotations
-
 import functools
 import json
 import math
 import re
 import string
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +27,7 @@ import sft
 import train
 from model import GPT
 from support import UserError, chats, corpus, files
+from support.chats.messages import is_learned
 from support.cli import arguments
 from support.cli.console import note, progress, run_script, show
 from support.cli.settings import MachineSettings, ReadingSettings, add_flags
@@ -51,9 +50,9 @@ class _Question(NamedTuple):
 
 def _chat_rows(tok: Tokenizer, conversations: list[Chat], context: int, allow_skips: bool) -> tuple[train.Rows, int]:
     """Packed rows, and their length. It grows past the model's context as it does in sft.py, up to 2,048 tokens."""
-    whole = [np.array(tok.render(chat)) for chat in conversations]
+    whole = sft.render(conversations, tok)
     context = min(max(context, 2048), max(example.shape[1] for example in whole))
-    fitting = [short for example in whole if (short := sft.shorten(example, context)) is not None]
+    fitting = sft.fitting(whole, context)
     total, kept = (sum(example[1].sum() for example in some) for some in (whole, fitting))
     what = f"{total - kept:,} of {total:,} tokens of the replies lie beyond a context of {context:,}"
     _check_lost(total - kept, total, what, allow_skips)
@@ -69,22 +68,17 @@ def _check_lost(lost: int, total: int, what: str, allow_skips: bool) -> None:
 
 
 def _score_replies(model: GPT, tok: Tokenizer, conversations: list[Chat], each: bool) -> str:
-    asked = [chat[: i + 1] for chat in conversations for i in range(1, len(chat)) if chat[i]["role"] == "assistant"]
-    asked = [chat for chat in asked if chat[-1].get("weight") != 0]  # the others are only context
+    asked = [chat[: i + 1] for chat in conversations for i in range(1, len(chat)) if is_learned(chat[i])]
     exact, f1s = 0, 0.0
     for chat in progress(iterable=asked, unit="reply"):
-        wanted, said = chat[-1]["content"], _greedy_reply(model, tok, chat)
+        wanted = chat[-1]["content"]
+        greedy = sample.Sampling(max_tokens=2 * len(tok.encode(wanted)) + 32, temperature=0)  # one may run on and on
+        said = sample.complete(model, tok, chat[:-1], greedy)
         exact, f1s = exact + (said == wanted), f1s + (f1 := _word_f1(said, wanted))
         if each:
             show(f"question: {chat[-2]['content']}\nreply:    {said}\nwanted:   {wanted}\nF1:       {f1:.2f}\n")
     count = max(1, len(asked))
     return f"{exact:,} of {len(asked):,} reproduced exactly ({exact / count:.1%}); word overlap (F1) {f1s / count:.3f}"
-
-
-def _greedy_reply(model: GPT, tok: Tokenizer, chat: Chat) -> str:
-    """In place of the last turn. One that runs on is cut at twice that turn's length, and 32 tokens more."""
-    greedy = sample.Sampling(max_tokens=2 * len(tok.encode(chat[-1]["content"])) + 32, temperature=0)
-    return sample.complete(model, tok, chat[:-1], greedy)
 
 
 def _word_f1(said: str, wanted: str) -> float:
@@ -135,12 +129,9 @@ def _without_tags(text: str) -> str:
 
 
 def _read_questions(name: str, encoding: str | None, data: Path) -> list[_Question]:
-    def fits(keys: Collection[str]) -> bool:
-        return "endings" in keys or "choices" in keys
-
     found = []
     for path in files.find([name], data):
-        for place, row in tables.rows(path, fits, _WANTED, encoding):
+        for place, row in tables.rows(path, lambda keys: "endings" in keys or "choices" in keys, _WANTED, encoding):
             try:
                 found.append(_readings(row))
             except (KeyError, TypeError, AttributeError, json.JSONDecodeError):
@@ -178,9 +169,7 @@ def _score_choices(model: GPT, tok: Tokenizer, questions: list[_Question], machi
         log_p = _log_probabilities(model.eval(), tok, question, machine)
         per_character = log_p / [max(1, len(choice)) for choice in question.choices]
         right.append([log_p.argmax() == question.answer, per_character.argmax() == question.answer])
-    plain, by_length = (
-        f"{p:.2%} +- {math.sqrt(p * (1 - p) / max(1, len(right) - 1)):.2%}" for p in np.mean(right, axis=0)
-    )
+    plain, by_length = (f"{p:.2%} +- {math.sqrt(p * (1 - p) / max(1, len(right) - 1)):.2%}" for p in np.mean(right, 0))
     chance = np.mean([1 / len(question.choices) for question in fitting])
     return f"choices: accuracy {plain}, or {by_length} by length, on {len(right):,} questions; chance is {chance:.2%}"
 
@@ -225,8 +214,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     if args.text is not None:
         about = content.get("corpus", {})
-        arguments.fill(args, context=content["args"]["context"] if about else min(1024, model.config.context))
-        arguments.fill(args, split=about.get("recipe", {}).get("split"))
+        args.context = args.context or (content["args"]["context"] if about else min(1024, model.config.context))
+        args.split = args.split or about.get("recipe", {}).get("split")
         if args.text:
             tokens = corpus.encode(tok, args.text, vars(args), data)
         elif (there := corpus.load(data)) and there.about["id"] == about.get("id"):

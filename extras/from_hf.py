@@ -8,8 +8,6 @@ format is a Jinja program there and plain data here: we run it on a few probes, 
 Qwen3 is probed in its non-thinking mode, and Llama 3.2's system text keeps the date of the day of the import.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Sequence
@@ -30,17 +28,11 @@ from tokenizer import Chat, Tokenizer
 
 def _config(folder: Path) -> Config:
     """Our Config, unless the model has something that model.py does not."""
-    try:
-        raw = dict(json.loads((folder / "config.json").read_text(encoding="utf-8-sig")))
-    except (ValueError, TypeError):
-        raise UserError(f"{folder / 'config.json'} is damaged: fetch it again") from None
+    raw = hub.config(folder)
     if (family := raw.get("model_type")) not in ("llama", "qwen2", "qwen3"):
         raise UserError(f"model_type is {family!r}: only llama, qwen2 and qwen3 can be imported")
-    try:
+    with hub.blaming(f"transformers refuses {folder / 'config.json'}"):
         theirs = need("transformers").AutoConfig.for_model(**raw)  # fills in the defaults, and reads older spellings
-    except Exception as error:  # its checks raise KeyError, ValueError and classes of their own
-        cause = " ".join(str(error).split())[:200]
-        raise UserError(f"transformers refuses {folder / 'config.json'}: {cause}") from None
     rope = theirs.rope_parameters
     odd = {
         f"hidden_act {theirs.hidden_act}": theirs.hidden_act not in ("silu", "swish"),
@@ -91,10 +83,6 @@ def _token_bytes(backend: Any, vocab: int) -> list[bytes]:
     return table
 
 
-def _chat(*turns: str) -> Chat:
-    return [dict(zip(("role", "content"), turn.split(":", 1), strict=True)) for turn in turns]
-
-
 def _apply(theirs: Any, chat: Chat, prompt: bool, **options: Any) -> Any:
     """Run their template. One that has no thinking mode ignores that switch."""
     return theirs.apply_chat_template(chat, add_generation_prompt=prompt, enable_thinking=False, **options)
@@ -104,7 +92,7 @@ def _chat_format(theirs: Any) -> dict[str, Any]:
     """What the template writes around turns whose text is a lone sign that no template uses."""
 
     def gaps(*roles: str, prompt: bool = False) -> list[str]:
-        chat = _chat(*(f"{role}:\ue000" for role in roles))
+        chat = [{"role": role, "content": "\ue000"} for role in roles]
         return str(_apply(theirs, chat, prompt, tokenize=False)).split("\ue000")
 
     alone, closing = gaps("user")
@@ -127,10 +115,10 @@ def _chat_format(theirs: Any) -> dict[str, Any]:
     return {"start": start, "system": default, "roles": roles}
 
 
-def _same_ids(tok: Tokenizer, theirs: Any, *turns: str) -> bool:
+def _same_ids(tok: Tokenizer, theirs: Any, *turns: tuple[str, str]) -> bool:
     """As a prompt if the last turn is the user's. After a last reply, only the ids that are learned from count."""
-    prompt = turns[-1].startswith("user:")
-    wanted, (ids, mask) = _apply(theirs, _chat(*turns), prompt)["input_ids"], tok.render(_chat(*turns), prompt)
+    chat, prompt = [{"role": role, "content": text} for role, text in turns], turns[-1][0] == "user"
+    wanted, (ids, mask) = _apply(theirs, chat, prompt)["input_ids"], tok.render(chat, prompt)
     end = None if prompt else len(mask) - mask[::-1].index(1)
     return ids[:end] == wanted[:end]
 
@@ -138,11 +126,11 @@ def _same_ids(tok: Tokenizer, theirs: Any, *turns: str) -> bool:
 def _adopt_chat_format(tok: Tokenizer, theirs: Any) -> None:
     """Put their format in the tokenizer's spec, and check that it gives their ids."""
     tok.spec["chat"] = _chat_format(theirs)
-    turns = [f"user:{weight_names.PROBE.strip()}", "assistant:Yes.\nNo?", "user:hi", "assistant:Hello!"]
-    probes = [[*system, *turns[:length]] for system in ([], ["system:Be brief."]) for length in (1, 2, 3, 4)]
+    turns = [("user", weight_names.PROBE.strip()), ("assistant", "Yes.\nNo?"), ("user", "hi"), ("assistant", "Hello!")]
+    probes = [[*system, *turns[:length]] for system in ([], [("system", "Be brief.")]) for length in (1, 2, 3, 4)]
     if weight_names.end_of_reply(tok) not in tok.markers or not all(_same_ids(tok, theirs, *probe) for probe in probes):
         raise UserError("its ids differ")
-    padded = ["system: a\n", "user:\n hi ", "assistant: b\n", "user:c "]
+    padded = [("system", " a\n"), ("user", "\n hi "), ("assistant", " b\n"), ("user", "c ")]
     if not _same_ids(tok, theirs, *padded):
         tok.spec["trims"] = True
         if not _same_ids(tok, theirs, *padded):
@@ -156,11 +144,10 @@ def _tokenizer(folder: Path, vocab: int) -> tuple[Tokenizer, bool]:
     """The publisher's tokenizer.json, and whether a chat format came with it."""
     if not (folder / "tokenizer.json").is_file():
         raise UserError(f"{folder} has no tokenizer.json: save its tokenizer there with transformers' save_pretrained")
-    try:  # not AutoTokenizer, which may build the tokenizer anew, and then drops steps such as SmolLM2's Digits
+    # Not AutoTokenizer, which may build the tokenizer anew, and then drops steps such as SmolLM2's Digits.
+    with hub.blaming(f"the tokenizer in {folder} does not load"):
         theirs = need("transformers").PreTrainedTokenizerFast.from_pretrained(folder)
-        backend = theirs.backend_tokenizer
-    except Exception as error:  # the tokenizers library raises a bare Exception
-        raise UserError(f"the tokenizer in {folder} does not load: {str(error).splitlines()[0][:150]}") from None
+    backend = theirs.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
     markers = {token.content: i for i, token in backend.get_added_tokens_decoder().items() if token.special}
@@ -187,13 +174,9 @@ def _tokenizer(folder: Path, vocab: int) -> tuple[Tokenizer, bool]:
     if ids != theirs.encode(weight_names.PROBE, add_special_tokens=False) or tok.decode(ids) != backend.decode(ids):
         raise UserError(f"this {type(backend.model).__name__} tokenizer does not map ids to bytes in a way known here")
     if theirs.chat_template:
-        try:
+        remedy = "To import it as a base model, remove the template from a copy of its folder."
+        with hub.blaming("the chat_template is more than fixed text around each turn, and cannot be kept", remedy):
             _adopt_chat_format(tok, theirs)
-        except (ValueError, need("jinja2").TemplateError) as error:
-            raise UserError(
-                f"the chat_template is more than fixed text around each turn, and cannot be kept exactly ({error}).\n"
-                "To import it as a base model, remove the template from a copy of its folder."
-            ) from None
     return tok, bool(theirs.chat_template)
 
 

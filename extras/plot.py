@@ -7,8 +7,6 @@ On the left is the loss per token: thin for training, dots for validation. When 
 on down, the model is overfitting. On the right are bits per byte, which also compare runs with different tokenizers.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -26,11 +24,9 @@ _TITLES = ["loss: training (line) and validation (dots)", "bits per byte, on a s
 
 def _read(run: str) -> list[dict[str, Any]]:
     path = Path(run) / "log.jsonl" if Path(run).is_dir() else Path(run)
-    if not path.is_file() or not files.is_ours(path):
-        raise UserError(f"{path} is not a run's log: name the --out folder of train.py or sft.py")
-    lines = read_log(path)
+    lines = read_log(path) if path.is_file() and files.is_ours(path) else []
     if not lines or "flatgpt_log" not in lines[0]:
-        raise UserError(f"{path} is damaged: its first line is cut short")
+        raise UserError(f"{path} is not a run's log, or is damaged: name the --out folder of train.py or sft.py")
     return lines
 
 

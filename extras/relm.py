@@ -8,7 +8,7 @@ running average in each block instead. Every token decides, by a number `a`, how
     e[t] = a[t] * s[t] + (1 - a[t]) * e[t - 1]
 
 The average then gates the token's own channels. A new token costs the same at any length, and the state never grows.
-The price: what the average has let go cannot be looked up again. docs/relm.md measures both.
+The price: what the average has let go cannot be looked up again.
 """
 
 from __future__ import annotations

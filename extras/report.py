@@ -10,8 +10,6 @@ The word problems are taught badly on purpose. Most of their replies in the chat
 to guess, although it can work the same sums out. Preferences or rewards can teach it to show its working.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path

@@ -8,21 +8,17 @@ The encoder reads the prompt once, and the decoder writes the reply a token at a
 t5_model.py. Under torchrun, `--mesh` shares out the rows and the model: see shared/mesh.py.
 """
 
-from __future__ import annotations
-
 import json
 import math
-import re
 import statistics
 import time
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import sentencepiece as spm
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -30,56 +26,50 @@ from torch import Tensor
 import sample
 from extras import t5_model
 from extras.huggingface import hub
-from extras.shared.mesh import Mesh, parse_command, with_mesh_flags
+from extras.shared.mesh import Mesh, run_command
 from support import UserError, chats, files
+from support.chats.messages import is_learned
 from support.cli import arguments
 from support.cli.console import need, note, progress, run_script, show
 from support.files.skip_report import check_lost
-from support.runs.fine_tuning import is_held_out
+from support.runs import fine_tuning
 from tokenizer import Chat
-from train import lr_factor
+from train import lr_factor, shuffled
 
 _Pair = tuple[list[int], list[int]]  # the ids to read, and the ids to write
-_TOKENIZER_FILES = ["tokenizer.json", "spiece.model", "tokenizer_config.json", "special_tokens_map.json"]
 
 
 class Pretrained:
     """A T5 and its tokenizer, from a hub name or a folder in the Hugging Face layout, placed on a mesh."""
 
     def __init__(self, name: str | Path, mesh: Mesh, decoder: bool = True, **changes: Any) -> None:
-        self.mesh, folder = mesh, hub.folder(name)
-        self._files = {part: (folder / part).read_bytes() for part in _TOKENIZER_FILES if (folder / part).is_file()}
-        try:
-            self._config = json.loads((folder / "config.json").read_bytes())
-            self.model = t5_model.from_hugging_face(self._config, hub.weights(folder), decoder, **changes)
-            self._encode, self._decode, self.unknown = _tokenizer(self._files)
-            self._tidy = json.loads(self._files.get("tokenizer_config.json", "{}")).get("clean_up_tokenization_spaces")
-        except ValueError as error:
-            raise UserError(f"{name} cannot be loaded as a T5 such as google/flan-t5-small: {error}") from None
-        self.start, self._end = self._config.get("decoder_start_token_id") or 0, self._config.get("eos_token_id", 1)
+        self.mesh, transformers, folder = mesh, need("transformers"), hub.folder(name)
+        self._config = hub.config(folder)
+        self.model = t5_model.from_hugging_face(self._config, hub.weights(folder), decoder, **changes)
+        with hub.blaming(f"{name} has no readable tokenizer"):
+            if not any((folder / file).is_file() for file in ("tokenizer.json", "spiece.model")):
+                raise UserError("it needs a tokenizer.json or a spiece.model")  # transformers would make an empty one
+            self.tok = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        self.start = self._config.get("decoder_start_token_id") or 0
         if mesh.shards > 1:
             t5_model.shard(self.model, mesh.grid["model"])
         self.model.to(mesh.device)  # after the cut, so that a device never has to hold the whole
 
     def encode(self, text: str) -> list[int]:
-        words = " ".join(files.clean(text).split())
-        return [*self._encode(words.replace(" <extra_id_", "<extra_id_")), self._end]  # a blank takes in its space
-
-    def decode(self, ids: list[int]) -> str:
-        """The first T5 learned from text with spaces before its full stops, and its tokenizer asks to drop those."""
-        text = self._decode(ids)
-        return re.sub(r" ([.?!,]|n't|'(?:m|s|ve|re))", r"\1", text.replace(" ' ", "'")) if self._tidy else text
+        return self.tok.encode(files.clean(text), verbose=False)
 
     def save(self, out: Path) -> None:
         """Every process calls this, and the first one writes. config.json comes last: with it, a folder is whole."""
         weights = t5_model.to_hugging_face(self.model)
         config = self._config | {key: "float32" for key in ("dtype", "torch_dtype") if key in self._config}
+        config.pop("_name_or_path", None)  # the folder, with its user's name, from which it was once loaded
 
         def write() -> None:
-            contents = self._files | {"model.safetensors": need("safetensors.torch").save(weights, {"format": "pt"})}
-            for name, content in (contents | {"config.json": json.dumps(config).encode()}).items():
-                with files.replacing(out / name) as file:
-                    file.write(_without_paths(content) if name.endswith("config.json") else content)
+            self.tok.save_pretrained(out)
+            with files.replacing(out / "model.safetensors") as file:
+                file.write(need("safetensors.torch").save(weights, {"format": "pt"}))
+            with files.replacing(out / "config.json") as file:
+                file.write(json.dumps(config, indent=2).encode())
 
         self.mesh.on_rank_zero(write)
 
@@ -90,20 +80,13 @@ class Pretrained:
             replies = [""] * len(sources)
             for rows in self.mesh.batches([len(source) for source in sources], 64):
                 decoder: Any = _Decoder(self.model, *self.mesh.padded([sources[i] for i in rows]), sampling.max_tokens)
-                steps = list(sample.generate(decoder, [[self.start]] * len(rows), sampling, [self._end]))
+                steps = list(sample.generate(decoder, [[self.start]] * len(rows), sampling, [self.tok.eos_token_id]))
                 for place, i in enumerate(rows):
-                    replies[i] = self.decode(
-                        [token for step in steps if (token := step[place]) is not None and token != self._end]
-                    )
+                    ids = [step[place] for step in steps if step[place] is not None]
+                    replies[i] = self.tok.decode(ids, skip_special_tokens=True)
             return replies
 
         return self.mesh.map(work, sources)
-
-
-def _without_paths(config: bytes) -> bytes:
-    """transformers may have noted there from which folder, with its user's name, it once loaded the model."""
-    kept = {key: value for key, value in json.loads(config).items() if not key.endswith(("name_or_path", "_file"))}
-    return json.dumps(kept, indent=2).encode()
 
 
 class _Decoder(torch.nn.Module):
@@ -121,21 +104,6 @@ class _Decoder(torch.nn.Module):
             return self.model.decode(x, self.memory, self.mask, cache)
 
 
-def _tokenizer(found: dict[str, bytes]) -> tuple[Callable[[str], list[int]], Callable[[Any], str], int]:
-    """Text to ids, ids to text, and the id of what has no token."""
-    library = need("tokenizers") if "tokenizer.json" in found else None
-    try:
-        if library is None:
-            sp = spm.SentencePieceProcessor.from_proto(found["spiece.model"])
-            return sp.encode, lambda ids: sp.decode([i for i in ids if i < len(sp) and i != sp.unk_id()]), sp.unk_id()
-        tok = library.Tokenizer.from_buffer(found["tokenizer.json"])
-    except (KeyError, RuntimeError, ValueError):
-        raise UserError("it has no readable tokenizer.json or spiece.model") from None
-    tok.no_padding()  # the file may still hold the settings of whoever last used it
-    tok.no_truncation()
-    return lambda text: tok.encode(text, add_special_tokens=False).ids, tok.decode, tok.token_to_id("<unk>")
-
-
 def _prompt(turns: Chat) -> str:
     """T5 has no special tokens for roles. A lone question stands as it is; several turns are labelled in words."""
     return turns[0]["content"] if len(turns) == 1 else " ".join(f"{t['role']}: {t['content']}" for t in turns)
@@ -145,9 +113,9 @@ def _pairs(t5: Pretrained, conversations: list[Chat], context: int, allow_skips:
     """Each reply that is to be learned with all that came before it, and each such reply's text."""
     pairs, replies, total, lost = [], [], 0, Counter[str]()
     for chat in conversations:
-        for i in (i for i, turn in enumerate(chat) if turn["role"] == "assistant" and turn.get("weight") != 0):
+        for i in (i for i, turn in enumerate(chat) if is_learned(turn)):
             source, target, total = t5.encode(_prompt(chat[:i])), t5.encode(chat[i]["content"]), total + 1
-            if len(target) > context or t5.unknown in target:  # half a reply would teach the model not to stop
+            if len(target) > context or t5.tok.unk_token_id in target:  # half a reply would teach the model not to stop
                 lost["replies too long" if len(target) > context else "replies with characters that T5 lacks"] += 1
                 continue
             if len(source) > context:  # the question is at one end or the other, so the middle goes
@@ -162,10 +130,6 @@ def _pairs(t5: Pretrained, conversations: list[Chat], context: int, allow_skips:
     return pairs, replies
 
 
-def _local(tensor: Any) -> Tensor:
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
-
-
 def _backward(t5: Pretrained, batch: list[_Pair], micro_batch: int | None) -> tuple[float, float]:
     """Leave the gradients of the batch's mean loss, clipped. Returns that loss, and the norm before clipping."""
     model, mesh = t5.model.train(), t5.mesh
@@ -178,7 +142,8 @@ def _backward(t5: Pretrained, batch: list[_Pair], micro_batch: int | None) -> tu
         part.backward()
         loss += part.detach()
     with torch.no_grad():
-        gradients = {p: mesh.add_up(_local(p.grad), "data") for p in model.parameters()}
+        held: dict[Tensor, Any] = {p: p.grad for p in model.parameters()}
+        gradients = {p: mesh.add_up(g.to_local() if hasattr(g, "to_local") else g, "data") for p, g in held.items()}
         # The norm is the whole model's: the pieces of a sharded weight add up, and one that all hold counts once.
         squares = [g.norm() ** 2 / (1 if hasattr(p, "to_local") else mesh.shards) for p, g in gradients.items()]
         norm = mesh.add_up(torch.stack(squares).sum(), "model").sqrt().item()
@@ -193,12 +158,11 @@ def _fit(t5: Pretrained, pairs: list[_Pair], args: Namespace) -> None:
     groups = [{"params": [p for p in weights if hasattr(p, "to_local") == cut]} for cut in (False, True)]
     optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
     torch.manual_seed(hash((args.seed, t5.mesh.rank)))  # dropout must be alike in the processes that share a model
-    shuffler, waiting = torch.Generator().manual_seed(args.seed), list[int]()
     losses, tenth, saved_at = [], math.ceil(args.steps / 10), time.monotonic()
     for step in progress(iterable=range(args.steps), unit="step"):
-        while len(waiting) < args.batch:
-            waiting += torch.randperm(len(pairs), generator=shuffler).tolist()
-        loss, norm = _backward(t5, [pairs[waiting.pop(0)] for _ in range(args.batch)], args.micro_batch)
+        places = (divmod(count, len(pairs)) for count in range(step * args.batch, (step + 1) * args.batch))
+        batch = [pairs[shuffled(len(pairs), args.seed, epoch)[i]] for epoch, i in places]
+        loss, norm = _backward(t5, batch, args.micro_batch)
         if not math.isfinite(loss + norm):
             raise UserError(f"the loss or its gradient is not finite at step {step}: try a lower --lr")
         for group in optimizer.param_groups:
@@ -227,16 +191,14 @@ def _finetune(args: Namespace, mesh: Mesh) -> None:
     if args.batch < mesh.replicas:
         raise UserError(f"a batch of {args.batch} rows cannot feed {mesh.replicas} groups of processes: raise --batch")
     t5 = Pretrained(args.model, mesh, **({} if args.dropout is None else {"dropout": args.dropout}))
-    held = [chat for chat in conversations if is_held_out(chat, args.val_frac)]
-    if len(conversations) * args.val_frac < 1 or len(held) == len(conversations):
-        held = []  # too few to spare any
+    conversations, held = fine_tuning.hold_out(conversations, published, 0 if published else args.val_frac, {}, "chats")
     train, _ = _pairs(t5, conversations, args.context, args.allow_skips)
-    val, replies = _pairs(t5, published or held, args.context, args.allow_skips or not published)
+    val, replies = _pairs(t5, held, args.context, args.allow_skips or not published)
     scored = set(map(str, val))  # by content, since chats that differ may still share an exchange
     if not (train := [pair for pair in train if str(pair) not in scored]):
         raise UserError("no pair is left to train on: each is held out, or needs a larger --context")
     epoch = len(train) / args.batch
-    arguments.fill(args, steps=math.ceil(args.epochs * epoch if args.epochs else max(60, epoch, min(4 * epoch, 2000))))
+    args.steps = args.steps or math.ceil(args.epochs * epoch if args.epochs else max(60, epoch, min(4 * epoch, 2000)))
     mesh.on_rank_zero(lambda: args.out.mkdir(parents=True, exist_ok=True))
     note(f"{len(train):,} pairs, {len(val):,} held out: {args.steps:,} steps of {args.batch} on {mesh}")
     _fit(t5, train, args)
@@ -259,8 +221,7 @@ def _generate(args: Namespace, mesh: Mesh) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parsers = {"generate": arguments.Parser(__doc__), "finetune": arguments.Parser(__doc__)}
-    add = with_mesh_flags(parsers["generate"])
+    add = (generate := arguments.Parser(__doc__)).add_argument
     add("model", help="a T5's hub name or folder")
     add("--prompt", action="append", required=True, help="may be repeated, for a line of output each")
     add("--system", help="the system text, if the model was tuned with one")
@@ -270,13 +231,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--top-p", type=arguments.share, default=1.0, help="draw from the likeliest tokens that add up to P only (1)")
     add("--seed", type=arguments.whole, help="repeats a draw (a new one each time)")
 
-    add = with_mesh_flags(parsers["finetune"])
+    add = (finetune := arguments.Parser(__doc__)).add_argument
     add("model", help="a T5's hub name or folder")
     add("--chats", nargs="+", required=True, metavar="PATH", help="any files or URLs that sft.py reads")
     add("--columns", nargs=2, metavar=("QUESTION", "ANSWER"), help="the two columns or keys to learn from")
     add("--out", type=Path, required=True, metavar="DIR", help="a new folder, for the model")
     add("--encoding", type=arguments.encoding, help="of the files that are not Unicode, such as cp1252")
-    length = parsers["finetune"].add_mutually_exclusive_group().add_argument
+    length = finetune.add_mutually_exclusive_group().add_argument
     length("--steps", type=arguments.count, help="updates to make")
     length("--epochs", type=arguments.positive, help="passes over the data (4, within 60 to 2,000 steps; at least 1)")
     add("--batch", type=arguments.count, default=16, help="pairs in a step, over all devices (16)")
@@ -287,9 +248,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--allow-skips", action="store_true", help="go on even if over a tenth of the data cannot be used")
     add("--val-frac", type=arguments.fraction, default=0.03, help="the share of the chats to hold out (0.03)")
     add("--seed", type=arguments.whole, default=0, help="(0)")
-
-    command, args = parse_command(__doc__, parsers, argv)
-    {"generate": _generate, "finetune": _finetune}[command](args, Mesh(args.device, args.mesh))
+    run_command(__doc__, argv, generate=(generate, _generate), finetune=(finetune, _finetune))
 
 
 if __name__ == "__main__":

@@ -12,8 +12,6 @@ several devices. tests/extras/test_t5.py holds the model to transformers' T5, an
 Shapes: B rows, T positions that ask, S positions that are seen, C the width, H heads, D a head's size, V the ids.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -56,7 +54,7 @@ def _bucket(distance: Tensor, cfg: Config, two_sided: bool) -> Tensor:
     return ahead + torch.where(size < near, size, far)
 
 
-class _ShardDropout(nn.Module):
+class _ShardDropout(nn.Dropout):
     """Dropout for what differs between shards: the heads' weights, and the feed-forward layer's hidden units.
 
     The shards of a model seed torch alike, so plain dropout agrees on what they all hold, as it must. Here it would
@@ -64,10 +62,6 @@ class _ShardDropout(nn.Module):
     """
 
     shard = 0
-
-    def __init__(self, p: float) -> None:
-        super().__init__()
-        self.p = p
 
     def forward(self, x: Tensor) -> Tensor:
         if not (self.training and self.p):
@@ -270,7 +264,7 @@ def from_hugging_face(config: dict[str, Any], weights: dict[str, Tensor], decode
     """A float32 model from the content of config.json and of the safetensors files. `changes` go to its Config."""
     kind = config.get("feed_forward_proj", "relu")
     if config.get("model_type") != "t5" or kind not in ("relu", "gated-gelu"):
-        raise UserError("its config.json is not that of an original or a Flan T5")
+        raise UserError("this config.json is not that of an original or a Flan T5, such as google/flan-t5-small")
     cfg = Config(**{ours: config[theirs] for theirs, ours in _CONFIG_NAMES.items() if theirs in config} | changes)
     cfg.decoder_depth = (config.get("num_decoder_layers") or cfg.depth) if decoder else 0
     cfg.gated, says_tied = kind != "relu", config.get("tie_word_embeddings", True)
@@ -278,13 +272,13 @@ def from_hugging_face(config: dict[str, Any], weights: dict[str, Tensor], decode
     # transformers 5 calls every T5 tied, so the weights have the last word.
     head = weights.get("lm_head.weight")
     cfg.tied = not decoder or (says_tied and (head is None or torch.equal(head, weights.get("shared.weight", head))))
-    with torch.device("meta"):  # shapes without memory: every weight is config to be replaced
+    with torch.device("meta"):  # shapes without memory: every weight is about to be replaced
         model = T5(cfg)
     state = {}
     for name, empty in model.state_dict().items():
         theirs = _their_name(name, cfg)
         if theirs not in weights or weights[theirs].shape != empty.shape:
-            raise UserError(f"it has no {theirs} of the shape {tuple(empty.shape)}")
+            raise UserError(f"this is no whole T5: it has no {theirs} of the shape {tuple(empty.shape)}")
         state[name] = weights[theirs].float().clone()
     model.load_state_dict(state, assign=True)
     return model.eval()

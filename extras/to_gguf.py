@@ -7,8 +7,6 @@ A GGUF file is the weights and a list of settings, among them the vocabulary and
 own code for a fixed list of models and tokenizers, so the file can only say which of those it is.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import re
@@ -133,13 +131,8 @@ def _add_weights(writer: Any, model: GPT, dtype: str) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = arguments.Parser(__doc__)
-    parser.add_argument("ckpt", metavar="CKPT")
-    parser.add_argument("--out", required=True, type=Path, metavar="FILE")
     parser.add_argument("--dtype", type=str.lower, default="float32", choices=list(_TYPES), help="(float32)")
-    parser.add_argument("--data", default="data", metavar="DIR", help="has the tokenizer, if the checkpoint does not")
-    args = parser.parse_args(argv)
-    weight_names.check_new(args.out)
-    model, tok, content = weight_names.load_gpt(args.ckpt, args.data)
+    args, model, tok, content = to_hf.read_inputs(parser, argv)
     writer = need("gguf").GGUFWriter(None, _architecture(model.config))
     writer.add_name("flatgpt")
     _describe(writer, model, tok, content.get("chat", False))

@@ -7,10 +7,9 @@ rebuilt in the `tokenizers` library so that it gives the same ids. A fork may co
 compares the two before anything is saved.
 """
 
-from __future__ import annotations
-
 import json
 import tempfile
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from model import GPT, Config
 from support import UserError
 from support.cli import arguments
 from support.cli.console import need, note, run_script
+from support.runs import checkpoint
 from tokenizer import Tokenizer
 
 _CARD = """---
@@ -60,9 +60,8 @@ def _tokenizer(tok: Tokenizer, chat: bool) -> Any:
     theirs = lib.Tokenizer(lib.models.BPE(vocab, merges, byte_fallback=True))
     decoders = [lib.decoders.ByteFallback(), lib.decoders.Fuse()]
     if proto.normalizer_spec.add_dummy_prefix:
-        theirs.normalizer = lib.normalizers.Sequence(
-            [lib.normalizers.Replace("\u2581", " "), lib.normalizers.Prepend(" ")]
-        )
+        steps = [lib.normalizers.Replace("\u2581", " "), lib.normalizers.Prepend(" ")]
+        theirs.normalizer = lib.normalizers.Sequence(steps)
         decoders.append(lib.decoders.Strip(" ", left=1))
     theirs.decoder = lib.decoders.Sequence(decoders)
     theirs.add_special_tokens(sorted(tok.markers, key=tok.__getitem__))
@@ -154,14 +153,23 @@ def _write(folder: Path, model: GPT, tok: Tokenizer, chat: bool) -> None:
     (folder / "README.md").write_text(card, encoding="utf-8")
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = arguments.Parser(__doc__)
+def read_inputs(parser: arguments.Parser, argv: Sequence[str] | None) -> tuple[Namespace, GPT, Tokenizer, dict]:
+    """The flags that both exports have, and the checkpoint that they name."""
     parser.add_argument("ckpt", metavar="CKPT")
-    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--out", required=True, type=Path, help="where to write; nothing is overwritten")
     parser.add_argument("--data", default="data", metavar="DIR", help="has the tokenizer, if the checkpoint does not")
     args = parser.parse_args(argv)
     weight_names.check_new(args.out)
-    model, tok, content = weight_names.load_gpt(args.ckpt, args.data)
+    model, tok, content = checkpoint.load(args.ckpt, args.data)
+    if model.config.kind != "gpt":
+        raise UserError(f"{args.ckpt} is a {type(model).__name__}, which no other runtime implements: export a GPT")
+    if weight_names.family(model.config) == "Llama" and model.config.width % model.config.heads:
+        raise UserError("transformers' Llama needs heads that divide the width, and this model's do not")
+    return args, model.eval(), tok, content
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args, model, tok, content = read_inputs(arguments.Parser(__doc__), argv)
     check(model, tok, content)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".flatgpt-", dir=args.out.parent) as partial:  # all of it, or none

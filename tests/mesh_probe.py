@@ -21,8 +21,10 @@ def measure(folder, mesh):
         seen["logits"] = model(*inputs)
     seen["exchanges"] = {event.key: event.count for event in profile.key_averages() if event.key.startswith("gloo:")}
     with torch.no_grad():
-        seen["held"] = {name: t5._local(p).clone() for name, p in model.named_parameters()}
-        seen["bytes"] = {name: t5._local(p).untyped_storage().nbytes() for name, p in model.named_parameters()}
+        seen["held"] = {name: getattr(p, "to_local", p.detach)().clone() for name, p in model.named_parameters()}
+        seen["bytes"] = {
+            name: getattr(p, "to_local", p.detach)().untyped_storage().nbytes() for name, p in model.named_parameters()
+        }
     loaded.save(Path(f"saved-{mesh.shards}", Path(folder).name))
     seen["loss"] = t5._backward(loaded, BATCH, 2)
     seen["gradients"] = {n: getattr(p.grad, "full_tensor", p.grad.clone)() for n, p in model.named_parameters()}

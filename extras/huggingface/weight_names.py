@@ -1,7 +1,5 @@
 """What our sizes, weights and chat format are called elsewhere. The import and both exports share it."""
 
-from __future__ import annotations
-
 import base64
 import json
 from pathlib import Path
@@ -14,7 +12,6 @@ from support import UserError
 from support.chats.messages import ROLES
 from support.cli.console import need
 from support.corpus.imported_tokenizer import EARLIER_REPLY, FIRST_SYSTEM
-from support.runs import checkpoint
 from tokenizer import Tokenizer
 
 PROBE = "Def f(x):\n\treturn  12345 # café, 고양이 🦉 it's\n\n2. B!\n\n"  # a text on which tokenizers tend to differ
@@ -91,15 +88,6 @@ def weights(model: GPT) -> dict[str, Tensor]:
     return found
 
 
-def load_gpt(path: str, data: str) -> tuple[GPT, Tokenizer, dict[str, Any]]:
-    model, tok, content = checkpoint.load(path, data)
-    if model.config.kind != "gpt":
-        raise UserError(f"{path} is a {type(model).__name__}, which no other runtime implements: only a GPT exports")
-    if family(model.config) == "Llama" and model.config.width % model.config.heads:
-        raise UserError("transformers' Llama needs heads that divide the width, and this model's do not")
-    return model.eval(), tok, content
-
-
 def check_new(out: Path) -> None:
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise UserError(f"{out} exists, and nothing is overwritten: remove it, or choose another --out")
@@ -108,9 +96,8 @@ def check_new(out: Path) -> None:
 def sentencepiece(tok: Tokenizer) -> Any:
     """The parsed sentencepiece model, if other runtimes can do what it does."""
     need("google.protobuf", "protobuf")
-    proto = need("sentencepiece.sentencepiece_model_pb2").ModelProto.FromString(
-        base64.b64decode(tok.spec["sentencepiece"])
-    )
+    parse = need("sentencepiece.sentencepiece_model_pb2").ModelProto.FromString
+    proto = parse(base64.b64decode(tok.spec["sentencepiece"]))
     normalizer, trainer = proto.normalizer_spec, proto.trainer_spec
     odd = {
         "normalises text": normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces,

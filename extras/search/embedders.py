@@ -1,7 +1,5 @@
 """Texts to vectors of length 1, by an embedding model, by a T5's encoder or by one of our checkpoints."""
 
-from __future__ import annotations
-
 import functools
 import math
 import os
@@ -70,12 +68,9 @@ class _EmbeddingModel(Encoder):
     def __init__(self, name: str, mesh: Mesh, context: int) -> None:
         load_model = need("sentence_transformers", "sentence-transformers").SentenceTransformer
         need("transformers").utils.logging.disable_progress_bar()
-        try:
+        with hub.blaming(f"{name} cannot be loaded as an embedding model"):
             no_pickles = {"use_safetensors": True}
             model = load_model(os.path.expanduser(name), device=str(mesh.device), model_kwargs=no_pickles)
-        except Exception as error:  # a download or a damaged file can fail in any way
-            cause = (str(error).strip() or type(error).__name__).splitlines()[0][:150]
-            raise UserError(f"{name} cannot be loaded as an embedding model: {cause}") from None
         self.model, self.mesh = model.float(), mesh
         self.context = min(context, model.max_seq_length)
         self.static = model.max_seq_length == math.inf  # such as model2vec's: a table of one vector for each token
@@ -90,9 +85,7 @@ class _EmbeddingModel(Encoder):
         if not texts:
             return []
         tok, prefix = self.model.tokenizer, self.prefixes[not queries]
-        for special in (
-            [] if self.static else tok.all_special_tokens
-        ):  # with a space in it, a "[SEP]" in the text stays text
+        for special in [] if self.static else tok.all_special_tokens:  # with a space in it, a "[SEP]" stays text
             texts = [text.replace(special, f"{special[0]} {special[1:]}") for text in texts]
         encode = self.model.encode_query if queries else self.model.encode_document
         vectors = encode(texts, prompt=prefix, batch_size=batch or 32, normalize_embeddings=True)
@@ -100,9 +93,8 @@ class _EmbeddingModel(Encoder):
         if self.static:
             cut = [bool(ids.overflowing) for ids in tok.encode_batch(texts, add_special_tokens=False)]
         else:
-            cut = [
-                len(ids) > self.context for ids in tok(texts, truncation=True, max_length=self.context + 1).input_ids
-            ]
+            longer = tok(texts, truncation=True, max_length=self.context + 1).input_ids
+            cut = [len(ids) > self.context for ids in longer]
         return list(zip(vectors, cut, strict=True))
 
 

@@ -1,7 +1,5 @@
 """An index's file: a line of JSON, the (N, C) vectors, N + 1 offsets, at those the rows, and a checksum."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools
@@ -29,10 +27,8 @@ class Index:
             if not path.is_file():
                 raise UserError(f"{path} {'is a folder' if path.exists() else 'does not exist'}: name an index file")
             raise UserError(f"{path} is not an index: `{command('extras.embed', 'index', path)}` builds one")
-        self.path, self.metadata = (
-            path,
-            {"library": False, "prefixes": ["", ""], **header(path)},
-        )  # format 1 has neither
+        self.path = path
+        self.metadata = {"library": False, "prefixes": ["", ""], **header(path)}  # format 1 has neither of these two
         if not self.metadata.keys() >= _KEYS:
             raise self._damaged()
         version, N, C = self.metadata["flatgpt_index"], self.metadata["rows"], self.metadata["width"]
@@ -105,10 +101,9 @@ def write(out: Path, metadata: dict[str, Any], vectors: np.ndarray, rows: list[R
     start += b" " * (-(len(start) + 1) % 64) + b"\n"  # the matrix starts at a multiple of 64 bytes
     records = [_record(row) for row in rows]
     offsets, checksum = np.cumsum([0, *map(len, records)]).astype("<u8").tobytes(), 0
+    matrix = map(np.ndarray.tobytes, vectors.astype("<f4", copy=False))  # a row at a time, to spare a second copy
     with files.replacing(out) as file:
-        for part in itertools.chain(
-            [start], map(np.ndarray.tobytes, vectors.astype("<f4", copy=False)), [offsets], records
-        ):
+        for part in itertools.chain([start], matrix, [offsets], records):
             file.write(part)
             checksum = zlib.crc32(part, checksum)
         file.write(checksum.to_bytes(4, "little"))

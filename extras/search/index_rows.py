@@ -1,7 +1,5 @@
 """What an index is made of: the rows of a table, the lines of a text, or the passages of documents."""
 
-from __future__ import annotations
-
 import re
 from argparse import Namespace
 from collections.abc import Collection, Iterator
@@ -58,6 +56,8 @@ def read(name: str, args: Namespace) -> tuple[list[Row], dict[Path, str]]:
     for path, *_ in found.sources:
         kind, digest = converting.format_of(path), files.digest(path)
         try:
+            if kind in _MARKUP:
+                raise converting.NoText(f"{path} is mostly markup: export it as Markdown, DOCX or plain text")
             if kind in tables.SUFFIXES or (not is_folder and (args.columns or args.template)):
                 some = _table(path, _templates(args) or _USUAL, args.encoding, found.report)
             elif is_folder or args.passage_length or kind in (".md", *converting.LIBRARIES):
@@ -70,18 +70,18 @@ def read(name: str, args: Namespace) -> tuple[list[Row], dict[Path, str]]:
         except (tables.NoSuchColumns, converting.NoText) as error:
             if not is_folder:
                 raise
-            why = "without text" if isinstance(error, converting.NoText) else "without the columns"
+            why = "without text that can be read" if isinstance(error, converting.NoText) else "without the columns"
             found.report.skip(path, why, lost=True, detail=str(error))
     found.check_and_print()
     found.print_read()
     return _usable(rows, top.name, args.allow_skips), digests
 
 
-def queries(name: str, args: Namespace) -> list[str]:
-    """A text's lines, or a table's rows."""
-    if files.local(name, Path(args.data)).is_dir():
-        raise UserError(f"{name} is a folder: name one file")
-    path, templates = files.find([name], Path(args.data))[0], _templates(args)
+def queries(args: Namespace) -> list[str]:
+    """The lines or the rows of --queries."""
+    if files.local(args.queries, Path(args.data)).is_dir():
+        raise UserError(f"{args.queries} is a folder: name one file")
+    path, templates = files.find([args.queries], Path(args.data))[0], _templates(args)
     if templates or files.suffix(path) in tables.SUFFIXES:
         rows = _table(path, templates or ["{text}", "{question}"], args.encoding, None, need_answers=False)
     else:
@@ -114,8 +114,6 @@ def _named(rows: list[Row], path: Path, top: Path, start: int) -> Iterator[Row]:
 
 def _document(path: Path, length: int, encoding: str | None, report: SkipReport) -> Iterator[Row]:
     kind, text = converting.format_of(path), converting.visible_text(path, encoding, report)
-    if kind in _MARKUP:
-        report.count("files that are read with their markup (export them as text to leave it out)", path)
     for number, passage in enumerate(passages.split(text, length)):
         line = {} if kind in converting.LIBRARIES else {"line": passage.line}  # a PDF's reader sees no lines
         place = f"{path}, line {passage.line}" if line else f"{path}, passage {number + 1}"

@@ -4,8 +4,6 @@ One vector stands for a passage, so it should be about one thing: a paragraph is
 the list, the table or the code after that paragraph. So a passage is what is searched, and its section is quoted.
 """
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Ranking an index's rows for a query: by meaning, by shared words, or by both."""
 
-from __future__ import annotations
-
 import functools
 import math
 import os

@@ -4,8 +4,6 @@ Under torchrun the grid is DATA by MODEL. A group of MODEL processes holds one m
 and they see the same rows. The DATA groups see different rows (data parallelism).
 """
 
-from __future__ import annotations
-
 import os
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
@@ -61,20 +59,18 @@ class Mesh(Machine):
         return ids.clamp(min=0), ids >= 0
 
 
-def with_mesh_flags(parser: arguments.Parser) -> Callable[..., object]:
-    """Add the flags that every command on a mesh has."""
-    parser.add_argument("--mesh", type=arguments.mesh, metavar="DATA,MODEL", help="torchrun's processes (all on DATA)")
-    parser.add_argument("--device", help="cpu, cuda, cuda:1 or mps (the best here)")
-    return parser.add_argument
+Command = Callable[[Namespace, Mesh], None]
 
 
-def parse_command(
-    doc: str | None, parsers: dict[str, arguments.Parser], argv: Sequence[str] | None
-) -> tuple[str, Namespace]:
-    """The first word chooses the parser for the rest."""
+def run_command(doc: str | None, argv: Sequence[str] | None, **commands: tuple[arguments.Parser, Command]) -> None:
+    """The first word chooses a command, whose parser reads the rest."""
     first = arguments.Parser(doc)
-    first.add_argument("command", choices=list(parsers))
+    first.add_argument("command", choices=list(commands))
     first.add_argument("flags", nargs="...", help="`COMMAND --help` lists them")
     chosen = first.parse_args(argv)
-    parsers[chosen.command].prog += f" {chosen.command}"
-    return chosen.command, parsers[chosen.command].parse_intermixed_args(chosen.flags)
+    parser, run = commands[chosen.command]
+    parser.prog += f" {chosen.command}"
+    parser.add_argument("--mesh", type=arguments.mesh, metavar="DATA,MODEL", help="torchrun's processes (all on DATA)")
+    parser.add_argument("--device", help="cpu, cuda, cuda:1 or mps (the best here)")
+    args = parser.parse_intermixed_args(chosen.flags)
+    run(args, Mesh(args.device, args.mesh))

@@ -54,10 +54,3 @@ def mesh(text: str) -> list[int]:
     if text.count(",") != 1:
         raise argparse.ArgumentTypeError(f"must be two numbers, as in 4,2, not {text}")
     return [count(part) for part in text.split(",")]
-
-
-def fill(args: argparse.Namespace, **defaults: Any) -> None:
-    """Give a value to each of these flags that the user left out."""
-    for name, value in defaults.items():
-        if getattr(args, name) is None:
-            setattr(args, name, value)

@@ -309,6 +309,17 @@ def test_a_table_of_questions_and_answers_needs_no_flags(models, capsys):
     ]
 
 
+@pytest.mark.parametrize("name", ["a.xml", "a.rtf", "a.ipynb"])
+def test_markup_is_lost_and_never_indexed(models, name, capsys):
+    Path("notes").mkdir()
+    Path("notes/b.md").write_text("The cat sat.")
+    Path("notes", name).write_text("<owl>The owl flew.</owl>")
+    for source, says in ((f"notes/{name}", "mostly markup"), ("notes", "over a tenth")):
+        assert says in refused(embed.main, ["index", source, "--model", "gpt.pt"], capsys)
+    embed.main(["index", "notes", "--model", "gpt.pt", "--allow-skips"])
+    assert [line["text"] for line in search(capsys, "owl", name="notes.idx")] == ["The cat sat."]
+
+
 def test_a_folder_becomes_passages_that_know_their_file(models, capsys):
     Path("notes/inner").mkdir(parents=True)
     Path("notes/a.md").write_bytes(b"# Cats\r\n\r\nThe cat sat.\r\n\r\n# Owls\r\nThe owl flew.\r\n")

@@ -80,7 +80,7 @@ def test_chats(trained, capsys):
 
 
 def test_a_reply_beyond_the_context_is_scored_or_refused(tok, capsys, monkeypatch):
-    monkeypatch.setattr(evaluate, "_greedy_reply", lambda *_: "")
+    monkeypatch.setattr(evaluate.sample, "complete", lambda *_: "")
     save(tok, is_chat=True, context=32)
     model, chats = random_model(vocab=len(tok), context=999), [chat("a", "the cat"), chat("b", prose(20))]
     losses = []

@@ -162,7 +162,7 @@ def test_the_cache_gives_the_same_logits_and_greedy_text(tiny, kind):
     sources = [loaded.encode(prose(1 + i % 3, i)) for i in range(5)]
     write = functools.partial(theirs(tiny[kind]).generate, max_new_tokens=20, use_cache=False)
     alone = [write(torch.tensor([ids]))[0].tolist() for ids in sources]
-    assert loaded.generate(sources, GREEDY) == [loaded.decode(ids) for ids in alone]
+    assert loaded.generate(sources, GREEDY) == loaded.tok.batch_decode(alone, skip_special_tokens=True)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -200,7 +200,9 @@ def test_a_seed_repeats_a_run_and_a_draw(tiny, capsys):
 def test_a_reply_of_weight_0_is_only_context():
     turns = chat("hi", "wrong", "again", "right")
     turns[1]["weight"] = 0
-    pairs, replies = t5._pairs(SimpleNamespace(encode=list, unknown=None), [turns], 100, False)
+    pairs, replies = t5._pairs(
+        SimpleNamespace(encode=list, tok=SimpleNamespace(unk_token_id=None)), [turns], 100, False
+    )
     assert replies == ["right"] and "wrong" in "".join(pairs[0][0])
 
 
@@ -209,7 +211,7 @@ def test_what_is_cut_left_out_or_unwritable_is_counted(tiny, capsys):
     conversations = [chat(long, "sat"), chat("a", long), chat("a", "{owl}"), chat("a", "owl")]
     pairs, replies = t5._pairs(loaded, conversations, 15, True)
     assert replies == ["sat", "owl"] and len(pairs[0][0]) == 15
-    assert re.fullmatch("cat owl.*owl dog", loaded.decode(pairs[0][0]))
+    assert re.fullmatch("cat owl.*owl dog", loaded.tok.decode(pairs[0][0], skip_special_tokens=True))
     assert re.search("1 prompts.* 1 replies.* 1 replies", capsys.readouterr().err)
     for lost in conversations[:3]:
         with pytest.raises(ValueError, match="1 of 2 .* over a tenth"):

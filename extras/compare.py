@@ -174,7 +174,7 @@ def contents(path: Path) -> list[str]:
 
 def run_once(variant: Variant, flags: Flags, data: Path, label: str, hear: Callable[[str], object]) -> Flags:
     """A finished run is reused, as long as the code, the flags and the files that they name are the same."""
-    named = [name for key in PATHS if key in flags for name in np.ravel(flags[key]) if not files.is_url(name)]
+    named = [name for key in PATHS if key in flags for name in np.ravel(flags[key]) if not arguments.is_url(name)]
     key = fingerprint(variant.code.name, sorted(flags.items()), [contents(Path(name)) for name in named])
     out = data.parent / f"{'-'.join(re.findall(r'[A-Za-z0-9.]+', variant.name))[:40]}-{label}-{key}"
     if not (out / "result.json").exists():

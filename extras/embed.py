@@ -28,7 +28,7 @@ from support.cli.console import command, note, run_script, show_json
 
 
 def _index(args: Namespace, mesh: Mesh) -> None:
-    out = args.out or Path(Path(files.absolute(files.shareable(args.file, keep_path=True))).stem + ".idx")
+    out = args.out or Path(Path(arguments.absolute(files.shareable(args.file, keep_path=True))).stem + ".idx")
 
     def source() -> str:
         return index_file.way_to(files.local(args.file, Path(args.data)), out)

@@ -3,6 +3,7 @@
 import argparse
 import io
 import math
+import os
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -48,6 +49,15 @@ def encoding(name: str) -> str:
     except LookupError:
         raise argparse.ArgumentTypeError(f"{name} is not an encoding: try cp1252, cp949 or shift_jis") from None
     return name
+
+
+def is_url(name: str) -> bool:
+    return name.lower().startswith(("http://", "https://"))
+
+
+def absolute(name: str) -> str:
+    """A name that still means the same from another working directory."""
+    return name if is_url(name) else os.path.abspath(os.path.expanduser(name))
 
 
 def mesh(text: str) -> list[int]:

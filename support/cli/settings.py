@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
-from support import UserError, files
+from support import UserError
 from support.cli import arguments
 
 AUTO: Any = None  # the stage derives this setting, unless it is given
@@ -33,14 +33,14 @@ Probability = Annotated[float, _Flag(type=arguments.share, metavar="P")]
 Temperature = Annotated[float, _Flag(type=arguments.between(0, 1e6), metavar="X")]
 Factor = Annotated[float, _Flag(type=arguments.between(1e-6, 1e6), metavar="X")]
 Ratio = Annotated[float, _Flag(type=arguments.between(0, 16), metavar="X")]
-File = Annotated[str, _Flag(type=files.absolute, metavar="FILE")]
-Paths = Annotated[list[str], _Flag(type=files.absolute, metavar="PATH", nargs="+")]
+File = Annotated[str, _Flag(type=arguments.absolute, metavar="FILE")]
+Paths = Annotated[list[str], _Flag(type=arguments.absolute, metavar="PATH", nargs="+")]
 Columns = Annotated[list[str], _Flag(metavar="NAME", nargs="+")]
 Encoding = Annotated[str, _Flag(type=arguments.encoding)]
 Mesh = Annotated[list[int], _Flag(type=arguments.mesh, metavar="DATA,MODEL")]
 _Vocab = Annotated[int, _Flag(type=arguments.number(int, lambda n: 1 <= n <= 2**20, "from 1 to 1048576"), metavar="N")]
 _Tokenizer = Annotated[
-    str, _Flag(type=lambda name: name if name in ("bpe", "unigram", "char") else files.absolute(name))
+    str, _Flag(type=lambda name: name if name in ("bpe", "unigram", "char") else arguments.absolute(name))
 ]
 
 _Self = TypeVar("_Self", bound="Flags")
@@ -119,15 +119,6 @@ def add_flags(
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def shareable(values: dict[str, Any], keep_paths: bool = False) -> dict[str, Any]:
-    """Settings to write down: a URL loses its secrets, and a path what may tell the user's name."""
-
-    def clean(value: Any) -> Any:
-        return [*map(clean, value)] if isinstance(value, list) else value and files.shareable(value, keep_paths)
-
-    return {name: clean(value) if name in (*PATHS, "data", "out") else value for name, value in values.items()}
 
 
 def as_flags(values: dict[str, Any]) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from support import UserError, files
+from support.cli.arguments import absolute
 from support.cli.console import note
 from support.cli.settings import TextSettings
 from support.corpus import data_folder, sources, tokenizing, vocabulary
@@ -27,7 +28,7 @@ def prepare(args: TextSettings, tok: Tokenizer | None = None, largest_vocab: int
             there = load(data)
     about = there.about if there else data_folder.read_about(data)
     recipe = {name: flags[name] for name in ("text", "val_text", *READING, "tokenizer", "vocab")}
-    recipe |= {flag: [*map(files.absolute, recipe[flag])] for flag in ("text", "val_text") if recipe[flag]}
+    recipe |= {flag: [*map(absolute, recipe[flag])] for flag in ("text", "val_text") if recipe[flag]}
     if about and not args.text:  # go on with what is there, except where a flag says otherwise
         recipe = about["recipe"] | {name: value for name, value in recipe.items() if value is not None}
         if there and recipe == about["recipe"] and _serves_as_it_is(there, tok):

@@ -11,12 +11,12 @@ from typing import IO, Any
 import numpy as np
 
 from support import UserError, files
+from support.cli.arguments import is_url
 from support.cli.console import note
 from support.corpus import held_out, sources, tokenizing, vocabulary
 from support.corpus.documents import passages
 from support.corpus.sources import Texts
 from support.files.disk import check_replaceable
-from support.files.finding import is_url
 from support.files.skip_report import SkipReport
 from tokenizer import Tokenizer
 

@@ -11,8 +11,8 @@ from typing import Any
 import sentencepiece as spm
 
 from support import UserError, files
+from support.cli.arguments import is_url
 from support.cli.console import note
-from support.files.finding import is_url
 from tokenizer import Tokenizer
 
 KINDS = ("bpe", "unigram", "char")

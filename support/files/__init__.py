@@ -4,17 +4,13 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from support.cli.arguments import is_url
 from support.files.decoding import clean, open_text, suffix
 from support.files.disk import digest, digest_of, is_ours, replacing
 from support.files.download import without_secrets
-from support.files.finding import Source, is_url, local, search
+from support.files.finding import Source, local, search
 
 __all__ = ["Source", "clean", "digest", "digest_of", "is_ours", "local", "open_text", "replacing", "search", "suffix"]
-
-
-def absolute(name: str) -> str:
-    """A name that still means the same from another working directory."""
-    return name if is_url(name) else os.path.abspath(os.path.expanduser(name))
 
 
 def shareable(name: str, keep_path: bool = False) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from support import UserError
+from support.cli.arguments import is_url
 from support.cli.console import note, progress
 from support.files import decoding, left_out
 from support.files.download import download
@@ -62,10 +63,6 @@ class Found:
         skipped = set().union(*self.report.skipped.values())
         if len(read := [source.path for source in self.sources if source.path not in skipped]) > 1:
             note(f"read {len(read):,} files: {listing(read)}")
-
-
-def is_url(name: str) -> bool:
-    return name.lower().startswith(("http://", "https://"))
 
 
 def local(name: str, data: Path) -> Path:

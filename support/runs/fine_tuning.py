@@ -15,6 +15,7 @@ from torch import Tensor
 from model import GPT
 from support import UserError, chats, demo, files
 from support.chats.messages import is_learned
+from support.cli.arguments import absolute
 from support.cli.console import command, note, show
 from support.cli.settings import ChatSettings, FineTuningSettings
 from support.files.skip_report import check_lost
@@ -75,7 +76,7 @@ def read_inputs(args: _C, last: Path | None, machine: Machine, from_base: bool =
         if args.replay:
             raise UserError(f"--replay needs a GPT that can chat already, and {args.base} is not one: leave it out")
         args = args.fill(replay=0.0)
-    default = files.absolute(str(Path(args.data) / "chats.jsonl"))
+    default = absolute(str(Path(args.data) / "chats.jsonl"))
     if (names := args.chats or [default]) == [default]:
         machine.on_rank_zero(lambda: None if Path(default).exists() else demo.write_chats(Path(default)))
 

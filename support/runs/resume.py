@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 from support import UserError
 from support.cli.console import need
-from support.cli.settings import PATHS, RunSettings, as_flags, flag, shareable
+from support.cli.settings import PATHS, RunSettings, as_flags, flag
 from support.machine import has_device
 from support.runs import run_folder
+from support.runs.run_folder import shareable
 
 _S = TypeVar("_S", bound=RunSettings)
 # These change where and how a run computes, but not its updates. The last three may move: their content counts.

@@ -22,13 +22,13 @@ from tqdm import tqdm
 from model import GPT, LONG_ROW, Attention, can_fuse
 from support import UserError, corpus
 from support.cli.console import become_rank_zero, command, is_rank_zero, note, progress, show
-from support.cli.settings import PATHS, RunSettings, TextSettings, as_flags, shareable
+from support.cli.settings import PATHS, RunSettings, TextSettings, as_flags
 from support.files.disk import lock
 from support.machine import Machine, memory
 from support.runs import checkpoint, run_folder, signals
 from support.runs.checkpoint import Start
 from support.runs.outcome import Best, Score, ruin
-from support.runs.run_folder import Line, Log
+from support.runs.run_folder import Line, Log, shareable
 from tokenizer import Tokenizer
 
 _LOG_EVERY = 10  # steps. Reading a number makes the host wait for the device, so several steps' are read at once

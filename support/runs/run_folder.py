@@ -13,6 +13,7 @@ import torch
 
 from support import UserError, files
 from support.cli.console import need, note
+from support.cli.settings import PATHS
 from support.runs import checkpoint
 
 FINAL, BEST, LOG, TENSORBOARD = "ckpt_final.pt", "ckpt_best_val.pt", "log.jsonl", "tensorboard"
@@ -69,6 +70,15 @@ def latest(out: Path) -> tuple[Path, dict[str, Any]]:
         except UserError as error:
             note(f"{error}. It is passed over")
     raise UserError(f"there is no checkpoint to resume in {out}: check --out, or start without --resume")
+
+
+def shareable(values: dict[str, Any], keep_paths: bool = False) -> dict[str, Any]:
+    """Settings to write down: a URL loses its secrets, and a path what may tell the user's name."""
+
+    def clean(value: Any) -> Any:
+        return [*map(clean, value)] if isinstance(value, list) else value and files.shareable(value, keep_paths)
+
+    return {name: clean(value) if name in (*PATHS, "data", "out") else value for name, value in values.items()}
 
 
 def read_log(path: Path) -> list[Line]:

@@ -6,7 +6,7 @@ import math
 import numbers
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,7 +21,6 @@ from support import UserError, chats, files
 from support.chats import messages
 from support.cli.console import note, progress, show
 from support.cli.settings import FineTuningSettings
-from support.files.skip_report import check_lost
 from support.machine import Machine, memory
 from support.runs import checkpoint, fine_tuning
 from support.runs.checkpoint import Start
@@ -32,6 +31,8 @@ from train import Batch, Rows, evaluate
 
 _T = TypeVar("_T")
 _S = TypeVar("_S", bound=FineTuningSettings)
+_ChatPairs = list[tuple[Chat, Chat]]  # as they are read: the chosen conversation, and the rejected one
+_ChatTasks = list[tuple[Chat, str]]  # as they are read: the prompt, and the file's answer
 Reward = Callable[[str, str, str], float]  # of the question, the model's reply and the file's answer
 _GENERAL = [  # model-written chats about nothing in particular, on which a run should leave the model as it was
     ("What is 2 + 2?", "2 + 2 is 4."),
@@ -57,15 +58,15 @@ class Task(NamedTuple):
 
 def read_pairs(
     names: list[str], args: FineTuningSettings, start: Start, machine: Machine
-) -> tuple[list[tuple[Chat, Chat]], list[tuple[Chat, Chat]]]:
+) -> tuple[_ChatPairs, _ChatPairs]:
     found, val = fine_tuning.read_splits(chats.read_pairs, names, args, start, machine)
     return [pair for some in found for pair in some], val
 
 
 def read_tasks(
     names: list[str], system: str | None, args: FineTuningSettings, start: Start, machine: Machine
-) -> tuple[list[tuple[Chat, str]], list[tuple[Chat, str]]]:
-    def as_earlier_releases_did(name: str, **options: Any) -> list[tuple[Chat, str]]:
+) -> tuple[_ChatTasks, _ChatTasks]:
+    def as_earlier_releases_did(name: str, **options: Any) -> _ChatTasks:
         found = chats.read(name, **options)
         ends = [max(i for i, turn in enumerate(chat) if messages.is_learned(turn)) for chat in found]
         return [([*map(messages.as_context, c[:end])], c[end]["content"]) for c, end in zip(found, ends, strict=True)]
@@ -80,14 +81,15 @@ def check_sources(
     data: object, names: list[str] | None, paths: list[str | None], args: FineTuningSettings, start: Start
 ) -> list[str]:
     """A digest of the data, which `names` were read for, and of each further file. A resumed run must find the same."""
-    if gone := [path for path in paths if path and not Path(path).is_file()]:
-        raise UserError(f"{gone[0]} is gone, and this run needs it: put it back, or name its new place")
-    sources = [fine_tuning.digest(data), *(files.digest(Path(path)) if path else "" for path in paths)]
+    sources = [
+        fine_tuning.digest(data),
+        *(files.digest(fine_tuning.still_there(path)) if path else "" for path in paths),
+    ]
     fine_tuning.check_sources(sources, [names[0] if names else "the default data", *map(str, paths)], args, start)
     return sources
 
 
-def judgeable(tasks: list[tuple[Chat, str]], value: Callable[[str], object], start: Start) -> list[tuple[Chat, str]]:
+def judgeable(tasks: _ChatTasks, value: Callable[[str], object], start: Start) -> _ChatTasks:
     """The tasks whose answer has a `value` that the default reward can compare."""
     kept = [task for task in tasks if value(task[1]) is not None or start.saved["for_resuming"].get("every_split")]
     if len(kept) < len(tasks):
@@ -102,12 +104,12 @@ def judgeable(tasks: list[tuple[Chat, str]], value: Callable[[str], object], sta
 
 def _split(
     items: list[tuple[Chat, _T]], val: list[tuple[Chat, _T]], what: str, args: FineTuningSettings, start: Start
-) -> tuple[list[tuple[Chat, _T]], list[tuple[Chat, _T]]]:
+) -> list[Iterable[tuple[Chat, _T]]]:
     """The prompt beside each item decides its side, so that none is on both. Up to 128 are validated on."""
     share = args.val_frac if args.val_frac is not None else 0.0 if val else 0.1 if len(items) < 200 else 0.05
     items, val = fine_tuning.hold_out(items, val, share, start.saved["for_resuming"], what, lambda item: item[0])
     note(f"{len(items):,} {what} to train on; {len(val):,} held out")
-    return items, val[:: math.ceil(len(val) / 128) or 1]
+    return [progress(iterable=items, desc="tokenizing", delay=1), val[:: math.ceil(len(val) / 128) or 1]]
 
 
 def _fitting(
@@ -123,11 +125,8 @@ def _fitting(
     lengths, config = [length(item) for side in sides for item in side], start.model.config
     args = args.fill(context=min(max(lengths), max(config.context, 2048)))
     train, val = ([item for item in side if length(item) <= args.context] for side in sides)
-    if lost := len(lengths) - len(train) - len(val):
-        too_long = f"{lost:,} of the {len(lengths):,} {what} are too long for the context of {args.context}"
-        remedy = f"Pass a larger --context, up to {max(lengths)}"
-        check_lost(lost, len(lengths), too_long, remedy, args.allow_skips and bool(train))
-        note(f"{too_long}, and are left out")
+    lost = len(lengths) - len(train) - len(val)
+    fine_tuning.check_too_long(lost, len(lengths), f"{what} are too long for", max(lengths), args, bool(train))
     tokens = memory.micro_batch_tokens(config, args, machine)
     tokens = 2 * tokens if machine.device.type == "cpu" else tokens  # there, the padding is trimmed
     return train, val, args.fill(micro_batch=max(1, tokens // (rows * args.context)))
@@ -142,11 +141,11 @@ def whole(prompt: list[int], rest: sft.Example) -> sft.Example:
 
 
 def split_pairs(
-    pairs: list[tuple[Chat, Chat]], val: list[tuple[Chat, Chat]], args: _S, start: Start, machine: Machine
+    pairs: _ChatPairs, val: _ChatPairs, args: _S, start: Start, machine: Machine
 ) -> tuple[list[Pair], list[Pair], _S]:
     """The pairs to train on, and those to validate on. Half a reply cannot be judged, so none is cut."""
 
-    def with_prompts(some: list[tuple[Chat, Chat]]) -> list[tuple[Chat, tuple[Chat, Chat]]]:
+    def with_prompts(some: _ChatPairs) -> list[tuple[Chat, tuple[Chat, Chat]]]:
         return [(pair[0][: [*map(messages.is_learned, pair[0])].index(True)], pair) for pair in some]
 
     def rendered(prompt: Chat, pair: tuple[Chat, Chat]) -> Pair:
@@ -159,18 +158,12 @@ def split_pairs(
         return len(pair.prompt) + max(pair.chosen.shape[1], pair.rejected.shape[1]) - 1
 
     sides = _split(with_prompts(pairs), with_prompts(val), "pairs", args, start)
-    found = [[rendered(*item) for item in progress(iterable=side, desc="tokenizing", delay=1)] for side in sides]
+    found = [[rendered(*item) for item in side] for side in sides]
     return _fitting(found, length, "pairs", 2, args, start, machine)
 
 
 def split_tasks(
-    tasks: list[tuple[Chat, str]],
-    val: list[tuple[Chat, str]],
-    max_tokens: int,
-    group: int,
-    args: _S,
-    start: Start,
-    machine: Machine,
+    tasks: _ChatTasks, val: _ChatTasks, max_tokens: int, group: int, args: _S, start: Start, machine: Machine
 ) -> tuple[list[Task], list[Task], _S]:
     """The tasks to train on, and those to validate on. The context must hold a prompt and `max_tokens` more."""
 
@@ -180,8 +173,7 @@ def split_tasks(
 
     if not 2 <= group <= 1024:
         raise UserError("a reply is judged against the others in its group: pass a --group from 2 to 1024")
-    sides = _split(tasks, val, "prompts", args, start)
-    found = [[rendered(*item) for item in progress(iterable=side, desc="tokenizing", delay=1)] for side in sides]
+    found = [[rendered(*item) for item in side] for side in _split(tasks, val, "prompts", args, start)]
     what = f"prompts, with --max-tokens {max_tokens},"
     return _fitting(found, lambda task: len(task.prompt) + max_tokens, what, group, args, start, machine)
 

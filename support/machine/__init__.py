@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import datetime
 import os
+import re
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -253,15 +254,9 @@ def _start_cuda(device: torch.device) -> None:
         torch.cuda.set_device(device.index or 0)
         torch.ones(1, device=device).item()
     except RuntimeError as error:
-        if "no kernel image" in str(error):
-            cause = f"has no code for the {torch.cuda.get_device_name(device)}"
-            build = "cu126" if torch.cuda.get_device_capability(device) < (7, 5) else "cu130"
-        elif "driver on your system is too old" in str(error):
-            cause, build = "needs a newer NVIDIA driver", "cu126"
-        else:
+        if not re.search("no kernel image|driver on your system is too old", str(error)):
             raise
-        wheel = f"torch=={torch.__version__.partition('+')[0]} --index-url https://download.pytorch.org/whl/{build}"
-        remedy = f"Pass --device cpu, or install another build:\n  pip install --force-reinstall {wheel}"
-        raise UserError(f"this PyTorch {cause}. {remedy}") from None
+        remedy = "Pass --device cpu, or install the build that docs/install.md gives for them, such as cu126 for a V100"
+        raise UserError(f"this PyTorch was not built for this GPU or its driver.\n{remedy}.") from None
     torch.set_float32_matmul_precision("high")  # TF32
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN's attention plans anew for each shape, and DPO and RL have many

@@ -22,6 +22,7 @@ from support.files.skip_report import check_lost
 from support.machine import Machine, memory
 from support.runs import checkpoint, replay
 from support.runs.checkpoint import Start
+from support.runs.outcome import Best
 from support.runs.run import Run
 from tokenizer import Chat, Tokenizer
 
@@ -46,12 +47,16 @@ def read_start(args: FineTuningSettings, last: Path | None, from_base: bool = Fa
         raise UserError("name the model to fine-tune, as in --base runs/base/ckpt_final.pt")
     model, tok, saved = checkpoint.load(last or args.base or "", args.data)
     if last and from_base:
-        if not Path(args.base or "").is_file():
-            raise UserError(f"{args.base} is gone, and this run needs it: put it back, or name its new place")
         del model  # before the next takes its memory
-        model = checkpoint.load(args.base or "", args.data)[0]
+        model = checkpoint.load(still_there(args.base or ""), args.data)[0]
     saved["for_resuming"] = saved.get("for_resuming", {}) if last else {}
     return Start(model, tok, saved, resumed=bool(last))
+
+
+def still_there(name: str) -> Path:
+    if not Path(name).is_file():
+        raise UserError(f"{name} is gone, and this run needs it: put it back, or name its new place")
+    return Path(name)
 
 
 def read_splits(
@@ -59,12 +64,13 @@ def read_splits(
 ) -> tuple[list[list[_T]], list[_T]]:
     """What each name holds to train on, and what its folder has published for validation."""
     options = {"encoding": args.encoding, "data": args.data, "columns": args.columns, "allow_skips": args.allow_skips}
+
+    def read_all(split: str) -> list[list[_T]]:
+        return machine.on_rank_zero(lambda: [read(name, **options, split=split) for name in names])
+
     if start.saved["for_resuming"].get("every_split"):
-        return machine.on_rank_zero(lambda: [read(name, **options, split="all") for name in names]), []
-    found = machine.on_rank_zero(lambda: [read(name, **options, split="train") for name in names])
-    return found, machine.on_rank_zero(
-        lambda: [one for name in names for one in read(name, **options, split="validation")]
-    )
+        return read_all("all"), []
+    return read_all("train"), [one for some in read_all("validation") for one in some]
 
 
 def read_inputs(args: _C, last: Path | None, machine: Machine, from_base: bool = False) -> tuple[Inputs, _C]:
@@ -162,13 +168,19 @@ def is_single_exchange(chat: Chat) -> bool:
 def check_lengths(whole: list[np.ndarray], short: list[np.ndarray], what: str, args: FineTuningSettings) -> None:
     """Count the replies that `sft.shorten` has cut off or left out."""
     replies, kept = (sum(int((np.diff(one[1], append=0) < 0).sum()) for one in some) for some in (whole, short))
-    if kept < replies:
-        lost = f"{replies - kept:,} of the {replies:,} replies in the {what} lie beyond the context of {args.context}"
-        remedy = f"Pass a larger --context, up to {max(example.shape[1] for example in whole)}"
-        if not kept:
-            raise UserError(f"{lost}. {remedy}.")
-        check_lost(replies - kept, replies, lost, remedy, args.allow_skips)
-        note(f"{lost}, and are left out")
+    longest = max((example.shape[1] for example in whole), default=0)
+    check_too_long(replies - kept, replies, f"replies in the {what} lie beyond", longest, args, bool(kept))
+
+
+def check_too_long(lost: int, total: int, what: str, longest: int, args: FineTuningSettings, any_left: bool) -> None:
+    """The rule for lost data, for what does not fit the context. `what` reads like "pairs are too long for"."""
+    if lost:
+        cause = f"{lost:,} of the {total:,} {what} the context of {args.context}"
+        remedy = f"Pass a larger --context, up to {longest}"
+        if not any_left:
+            raise UserError(f"{cause}. {remedy}.")
+        check_lost(lost, total, cause, remedy, args.allow_skips)
+        note(f"{cause}, and are left out")
 
 
 def resized(start: Start, context: int, args: FineTuningSettings) -> GPT:
@@ -198,8 +210,7 @@ def new_run(
         memory.check_training(start.model.config, args, machine)
     run = Run(args, machine, start.tok, {"chat": True, "sources": sources}, start)
     run.for_resuming = start.saved["for_resuming"]
-    if keep_best:
-        run.keep_best()
+    run.best = Best(run.for_resuming.get("best")) if keep_best else None
     return run
 
 

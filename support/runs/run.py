@@ -62,13 +62,9 @@ class Run(Generic[_S]):
         self.last_validation: dict[str, float] = {}
         self._result = ""
         self.for_resuming: dict[str, Any] = resumed.get("for_resuming", {}) if resumed else {}  # not in the final one
-        self._best: Best | None = None
+        self.best: Best | None = None  # with it, the weights of the lowest validation loss are saved too
         # From the model's weights to a checkpoint's "model", and any more entries. LoRA merges its adapters here.
         self.to_save: Callable[[dict[str, Tensor]], dict[str, Any]] = lambda weights: {"model": weights}
-
-    def keep_best(self) -> None:
-        """Also save the weights whenever the validation loss is the lowest so far."""
-        self._best = Best(self.for_resuming.get("best"))
 
     @contextlib.contextmanager
     def open(self, model: GPT, optimizer: torch.optim.Optimizer) -> Iterator[None]:
@@ -94,8 +90,8 @@ class Run(Generic[_S]):
                 raise UserError(f"{lost}. The checkpoints in {self.out} are whole:\n  {self._resuming()}") from None
         if self._result:
             show(self._result)  # only now, after saving: a closed pipe must not cost the run
-        if self._best:
-            self._report_best(self._best)
+        if self.best:
+            self._report_best(self.best)
 
     def _report_best(self, best: Best) -> None:
         path, scores = self.out / run_folder.BEST, best.clearly_better_earlier()
@@ -214,11 +210,11 @@ class Run(Generic[_S]):
             self._report(done, f"{', '.join(parts)} on a sample")
         else:
             note(f"step {done:,}: {', '.join(parts)}")
-        if self._best and scores:
-            if self._best.beaten_by(Score(done, *scores), is_last=done == self.args.steps) and done:
+        if self.best and scores:
+            if self.best.beaten_by(Score(done, *scores), is_last=done == self.args.steps) and done:
                 weights = {name: tensor.cpu() for name, tensor in self._model.state_dict().items()}
                 self.machine.on_rank_zero(lambda: self._write(self.out / run_folder.BEST, weights, done, {}))
-            self.for_resuming["best"] = self._best.state()
+            self.for_resuming["best"] = self.best.state()
 
     def _size(self) -> dict[str, float]:
         matrices = [p.detach() for p in self._model.blocks.parameters() if p.ndim > 1]

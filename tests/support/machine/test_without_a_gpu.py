@@ -178,20 +178,14 @@ def test_the_estimate_covers_what_the_backward_pass_keeps(shape, dtype, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("says", "capability", "remedy"),
-    [
-        ("CUDA error: no kernel image is available for execution on the device", (6, 1), "no code for the X.*cu126"),
-        ("CUDA error: no kernel image is available for execution on the device", (12, 0), "no code for the X.*cu130"),
-        ("The NVIDIA driver on your system is too old (found version 12020).", (8, 6), "newer NVIDIA driver.*cu126"),
-    ],
+    "says", ["CUDA error: no kernel image is available", "The NVIDIA driver on your system is too old"]
 )
-def test_a_card_that_this_torch_cannot_use_gets_the_remedy(says, capability, remedy, monkeypatch):
+def test_a_card_that_this_torch_cannot_use_gets_the_remedy(says, monkeypatch):
     def failing(*args, **more):
         raise RuntimeError(says)
 
-    stand_ins = {"device_count": 1, "set_device": None, "get_device_name": "X", "get_device_capability": capability}
-    for name, value in stand_ins.items():
+    for name, value in {"device_count": 1, "set_device": None}.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
     monkeypatch.setattr(torch, "ones", failing)
-    with pytest.raises(UserError, match=f"(?s){remedy}"):
+    with pytest.raises(UserError, match="(?s)not built for this GPU.*docs/install.md"):
         train.main(["--device", "cuda"])

@@ -27,11 +27,6 @@ def is_rank_zero() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def become_rank_zero() -> None:
-    """Talk from now on, as the first process may be gone."""
-    os.environ["RANK"] = "0"
-
-
 def show(text: str, end: str = "\n") -> None:
     """Print a result. A closed pipe ends the script, quietly."""
     if is_rank_zero():
@@ -113,7 +108,7 @@ def run_script(main: Callable[[], object]) -> None:
             not is_rank_zero()
         ):  # the first process has most likely met the same error: let it speak, and torchrun end us
             time.sleep(10)
-            become_rank_zero()
+            os.environ["RANK"] = "0"  # it has not, so this process speaks
         note(f"error: {message}")
         sys.exit(1)
 

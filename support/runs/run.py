@@ -5,7 +5,6 @@ import dataclasses
 import gc
 import math
 import os
-import re
 import statistics
 import sys
 import textwrap
@@ -21,7 +20,7 @@ from tqdm import tqdm
 
 from model import GPT, LONG_ROW, Attention, can_fuse
 from support import UserError, corpus
-from support.cli.console import become_rank_zero, command, is_rank_zero, note, progress, show
+from support.cli.console import command, is_rank_zero, note, progress, show
 from support.cli.settings import PATHS, RunSettings, TextSettings, as_flags
 from support.files.disk import lock
 from support.machine import Machine, memory
@@ -35,7 +34,6 @@ _LOG_EVERY = 10  # steps. Reading a number makes the host wait for the device, s
 _SAVE_SECONDS = 180.0
 _REPORT_SECONDS = 30.0  # between lines of progress, where there is no terminal for a progress bar
 _STARTUP = 4  # the seconds that Python and torch take, before the machine is set up
-_LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 _INPUTS = {*TextSettings().to_dict(), *PATHS, "columns", "system"}
 _NOT_SHOWN = {*RunSettings().to_dict(), *_INPUTS, "mesh", "tokens", "epochs", "minutes"}  # these three set --steps
 _S = TypeVar("_S", bound=RunSettings)
@@ -80,14 +78,7 @@ class Run(Generic[_S]):
             self._resume(self._resumed) if self._resumed else self._save(0)  # there is always something to resume
             self._bar = stack.enter_context(progress(total=self.args.steps, initial=self.first_step, unit="step"))
             self._started_at = self._saved_at = self._reported_at = time.monotonic()
-            try:
-                yield
-            except RuntimeError as error:
-                if self.machine.replicas == 1 or not _LOST_PEER.search(str(error)):
-                    raise
-                become_rank_zero()
-                lost = "another process of this run has been killed, perhaps for lack of memory"
-                raise UserError(f"{lost}. The checkpoints in {self.out} are whole:\n  {self._resuming()}") from None
+            yield
         if self._result:
             show(self._result)  # only now, after saving: a closed pipe must not cost the run
         if self.best:
@@ -248,13 +239,10 @@ class Run(Generic[_S]):
         if save:
             path = self._save(done)
             if any(stops) and done < args.steps:
-                note(f"saved {path}. To go on:\n  {self._resuming()}")
+                script = self.machine.script if args.stage == "train" else args.stage
+                note(f"saved {path}. To go on:\n  {command(script, '--resume', '--out', args.out)}")
                 self.machine.any([False])  # torchrun ends everyone once one has left, so leave together
                 sys.exit(128 + signals.STOPS[stops.index(True)])
-
-    def _resuming(self) -> str:
-        script = self.machine.script if self.args.stage == "train" else self.args.stage
-        return command(script, "--resume", "--out", self.args.out)
 
     def _save(self, done: int) -> Path:
         weights, states = self.machine.export(self._model, self._optimizer)

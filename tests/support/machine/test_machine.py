@@ -153,18 +153,6 @@ open("counts.json", "w").write(__import__("json").dumps(counts)) if torch.distri
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="it finds the processes in /proc")
-@pytest.mark.parametrize("victim", [0, 1])
-def test_a_killed_process_ends_the_other_with_a_message(victim):
-    process = torchrun(2, "train.py", *TINY, *EXACT, "--steps", 9000)
-    wait_for_step(process, 9)
-    workers = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-    os.kill(int(workers[victim]), signal.SIGKILL)
-    said = finish(process, ok=False)
-    assert "has been killed" in said and "runs/base" in said and "[rank" not in said
-
-
-@pytest.mark.slow
 def test_two_compiled_processes_give_the_run_of_one():
     Path("compiled.py").write_text(f"""
 import sys; sys.path.insert(0, {str(ROOT)!r})

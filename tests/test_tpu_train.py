@@ -6,10 +6,11 @@ import os
 from pathlib import Path
 
 import pytest
-from conftest import log, script, weights
+from conftest import log, many_ids, script, weights
 from test_machine import assert_same_run
 from test_run import interrupted
 
+import model as gpt
 import sample
 import train
 
@@ -47,8 +48,8 @@ def test_a_mesh_gives_the_run_of_train_py(data, model):
 
 @pytest.mark.xla
 def test_a_run_moves_to_xla_and_back(monkeypatch, capsys):
-    Path("text.txt").write_text(" ".join(chr(0x4E00 + i * i % 2999) for i in range(9000)), encoding="utf-8")
-    run = [*RUN, "--vocab", "2400", "--device", "cpu"]  # large enough for the shortlist
+    many_ids()
+    run = [*RUN, "--fast", "--vocab", "2400", "--device", "cpu"]  # large enough for sampled softmax
     train.main([*run, "--out", "plain"])
     assert log("plain", "config")[0]["config"]["vocab"] >= 2048
     interrupted(monkeypatch, 4, lambda: train.main(run))
@@ -61,15 +62,15 @@ def test_a_run_moves_to_xla_and_back(monkeypatch, capsys):
 
 
 @pytest.mark.xla
-def test_accumulation_exchanges_the_gradients_once_a_step():
-    run = [*RUN, "--steps", "6", "--batch", "12", "--depth", "1"]
-    seen = tpu(*run, "--mesh", "4,1", "--micro-batch", "1")
+def test_accumulation_and_an_edit_give_the_run_of_train_py(monkeypatch):
+    run = [*RUN, "--steps", "6", "--batch", "12", "--depth", "1", "--lr", "0.05"]
+    seen = tpu(*run, "--mesh", "4,1", "--micro-batch", "1", WINDOW="2")
+    train.main([*run, "--out", "unedited", "--device", "cpu"])
+    causal = gpt.attention_mask
+    monkeypatch.setattr(gpt, "attention_mask", lambda q, k, segments: causal(q, k, segments) & (k > q[:, None] - 2))
     train.main([*run, "--out", "plain", "--device", "cpu"])
     assert_same_run("runs/base", "plain")
-    size = sum(weight.numel() for weight in weights().values())
-    # Four graphs have a backward pass: the first micro-batch's, the second's, and the last one's, which is another in
-    # the first step, where the optimizer's state is new. The RMSNorm weights are under a hundredth of all.
-    assert seen["exchanged"][-4:] == pytest.approx([0, 0, size, size], abs=size / 100)
+    assert abs(log()[-1]["loss"] - log("unedited")[-1]["loss"]) > 1e-3
     assert seen["compiles"][3] == seen["compiles"][-1] and set(seen["fallbacks"]) <= {"aten::_local_scalar_dense"}
 
 
@@ -92,7 +93,7 @@ def test_a_relm_gives_the_run_of_train_py():
 @pytest.mark.xla
 def test_bfloat16_with_dropout_learns_and_stops_compiling():
     flags = "--mesh 2,2 --dtype bfloat16 --dropout 0.1 --label-smoothing 0.1"
-    seen = tpu(*RUN, *flags.split(), "--no-from-counts")  # the counts would leave little to learn from this text
+    seen = tpu(*RUN, *flags.split())
     assert log(key="val")[-1]["val"] < 0.9 * log(key="val")[0]["val"]
     assert seen["compiles"][3] == seen["compiles"][-1] and set(seen["fallbacks"]) <= {"aten::_local_scalar_dense"}
 

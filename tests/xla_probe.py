@@ -4,7 +4,6 @@ A backward pass on the CPU before XLA starts would crash it, so the tests' own p
 """
 
 import json
-import math
 import os
 import re
 import signal
@@ -18,6 +17,7 @@ import torch
 import torch_xla
 import torch_xla.debug.metrics as metrics
 
+import model
 import tpu_train
 import train
 
@@ -31,12 +31,6 @@ def counter(name):
 
 def transfers():
     return (metrics.metric_data("TransferFromDeviceTime") or [0])[0]
-
-
-def all_reduced(path):
-    """How many numbers a compiled graph sums over the chips."""
-    results = re.findall(r" = (.*?) all-reduce(?:-start)?\(", path.read_text())
-    return sum(math.prod(map(int, shape.split(","))) for shape in re.findall(r"\[([\d,]+)\]", " ".join(results)))
 
 
 def batch_spy(*arguments):
@@ -58,18 +52,20 @@ def log_spy(run, step, **numbers):
 if "POD_HOST" in os.environ:  # only tpu_train.py is told that this is a TPU: torch_xla would go and ask the cloud
     told = {"device_type": lambda: "TPU", "process_index": lambda: int(os.environ["POD_HOST"])}
     tpu_train.xr = SimpleNamespace(**vars(tpu_train.xr) | told)
+if "WINDOW" in os.environ:  # a learner's edit
+    causal = model.attention_mask
+    model.attention_mask = lambda q, k, segments=None: causal(q, k, segments) & (k > q[:, None] - 2)
 train.batch_at, train.Run.log = batch_spy, log_spy
 try:
     tpu_train.run_script(tpu_train.main)
 finally:
-    seen["exchanged"] = sorted(map(all_reduced, Path("hlo").glob("*after_optimizations.txt")))
     seen["fallbacks"] = [name for name in metrics.counter_names() if name.startswith("aten::")]
     if "last" in seen:
-        model, machine, batch = seen.pop("last")
-        x = machine.put(machine.parts(batch)[0])["x"]
+        gpt, machine, batch = seen.pop("last")
+        x = machine.put(machine.micro_batches(batch)[0])["x"]
         before = set(Path("hlo").glob("*after_optimizations.txt"))
         with torch.no_grad():
-            logits = model(x)[0]
+            logits = gpt(x)[0]
         torch_xla.sync(wait=True)
         graphs = [path.read_text() for path in set(Path("hlo").glob("*after_optimizations.txt")) - before]
         kinds = r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("

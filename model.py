@@ -181,10 +181,10 @@ class Attention(nn.Module):
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
     """Each position takes a mean of the values, weighted by how well their keys match its query."""
-    scores = (q / q.size(-1) ** 0.5) @ k.mT  # (B, H, T, T)
+    scores = torch.einsum("bhqd,bhkd->bhqk", q / q.size(-1) ** 0.5, k)  # q @ k.T / sqrt(D), of shape (B, H, T, T)
     scores = scores + torch.where(mask, 0.0, -torch.inf)  # exp(-inf) is 0, so a masked key gets no weight
     weights = scores.softmax(-1)  # each query's weights add up to 1
-    return weights.to(v.dtype) @ v  # (B, H, T, D)
+    return torch.einsum("bhqk,bhkd->bhqd", weights.to(v.dtype), v)  # weights @ v, of shape (B, H, T, D)
 
 
 def attention_mask(queries: Tensor, keys: Tensor, segments: Tensor | None = None) -> Tensor:

@@ -42,11 +42,11 @@ def batch_spy(*arguments):
 
 def log_spy(run, step, **numbers):
     seen["reads"].append(transfers() - now["transfers"])
+    log(run, step, **numbers)  # it ends the step, which compiles and starts its graph
     seen["compiles"].append(counter("UncachedCompile"))
     spec, model, state = torch_xla._XLAC._get_xla_sharding_spec, run._model, run._optimizer.state
     seen["cuts"] = {n: [spec(p), *(spec(v) for v in state[p].values() if v.ndim)] for n, p in model.named_parameters()}
     seen["last"] = model, run.machine, now["batch"]
-    log(run, step, **numbers)
 
 
 if "POD_HOST" in os.environ:  # only tpu_train.py is told that this is a TPU: torch_xla would go and ask the cloud

@@ -271,12 +271,16 @@ def write_own_chats(model: GPT, tok: Tokenizer, chats: list[Chat], args: Setting
     return {"x": x, "replayed": replayed, "base_ids": base_ids.cpu(), "base_p": base_p.cpu()}
 
 
-def replay_loss(model: GPT, batch: Batch, args: Settings) -> dict[str, Tensor]:
-    """Cross-entropy on your replies, plus on each replayed token the KL divergence from the base model's prediction."""
-    states, keep = model.states(batch["x"], batch["segments"]), where_needed(batch["replayed"])
+def replayed_divergence(model: GPT, states: Tensor, batch: Batch) -> Tensor:
+    """The sum, over the replayed tokens, of the KL divergence from what the base model predicted."""
+    keep = where_needed(batch["replayed"])
     log_p = model.logits(states[keep]).float().log_softmax(-1).gather(-1, batch["base_ids"][keep])
-    divergences = F.kl_div(log_p, batch["base_p"][keep], reduction="none").sum(-1) * batch["replayed"][keep]
-    kl = divergences.sum() / batch["loss_mask"].sum()  # a replayed token weighs as much as one of yours
+    return (F.kl_div(log_p, batch["base_p"][keep], reduction="none").sum(-1) * batch["replayed"][keep]).sum()
+
+
+def replay_loss(model: GPT, batch: Batch, args: Settings) -> dict[str, Tensor]:
+    states = model.states(batch["x"], batch["segments"])
+    kl = replayed_divergence(model, states, batch) / batch["loss_mask"].sum()  # its tokens weigh as much as yours
     return {"loss": cross_entropy(model, states, batch, args.label_smoothing) + kl, "kl": kl}
 
 

@@ -11,6 +11,9 @@ the model as it began. Rafailov et al. (2023, arXiv:2305.18290) saw that the bes
 
 So the model is its own reward model. Fit this implicit reward to the comparisons, and there is nothing left to do:
 no second model to train, and no sampling.
+
+Nothing in that loss protects what the pairs are not about, and a real model soon forgets its facts. So an imported
+model is also held to the first sentences of its own replies to other questions, by the replay of sft.py.
 """
 
 import math
@@ -25,13 +28,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import sample
+import sft
 from extras import lora
 from extras.shared import post_training, reply_batches
 from extras.shared.post_training import Pair
 from model import GPT
-from sft import chat_rows
 from support.cli.console import progress, run_script
-from support.cli.settings import AUTO, Amount, Count, FineTuningSettings, Fraction, Paths, Positive
+from support.cli.settings import AUTO, Amount, Count, FineTuningSettings, Fraction, Paths, Positive, Ratio
 from support.demo import arithmetic
 from support.machine import Machine
 from support.runs import fine_tuning, resume
@@ -47,6 +50,7 @@ class Settings(Training, FineTuningSettings):  # FineTuningSettings adds --base,
     pairs: Paths | None = None  # files, folders or URLs; without it, word problems with and without the working
     beta: Positive = 0.1  # the weight of the KL term: a larger one keeps the model nearer to the reference
     sft_weight: Amount = AUTO  # the weight of an added cross-entropy on the chosen replies: 1 for an imported model
+    replay: Ratio = AUTO  # the tokens of the model's own chats that are rehearsed, for each token of a pair
     rank: Count | None = None  # train a LoRA of this rank, in less memory, instead of all the weights
     lr_embed: Amount = 0.0  # the peak learning rate of the embeddings and the RMSNorm weights
     weight_decay: Amount = 0.0  # it would make the model forget what it has learned
@@ -55,13 +59,13 @@ class Settings(Training, FineTuningSettings):  # FineTuningSettings adds --base,
 
 
 def derive(args: Settings, pairs: int, width: int, devices: int = 1, imported: bool = False) -> Settings:
-    """One epoch, in small steps: nothing in DPO's own loss protects what the pairs are not about."""
+    """One epoch, in small steps."""
     if imported:  # each pair costs far more, and the model has far more to lose
-        args = args.fill(batch=max(devices, min(16, math.ceil(pairs / 32))), sft_weight=1.0)
+        args = args.fill(batch=max(devices, min(16, math.ceil(pairs / 32))), sft_weight=1.0, replay=0.5)
         args = args.fill(lr=3e-4 if args.rank else 2e-5)
     elif args.rank:
         args = args.unless_given(optimizer="adamw").fill(lr=3e-4)
-    args = args.fill(batch=max(devices, min(pairs, 16)), sft_weight=0.0)
+    args = args.fill(batch=max(devices, min(pairs, 16)), sft_weight=0.0, replay=0.0)
     epoch = pairs / args.batch  # in steps
     args = args.fill(steps=math.ceil(args.epochs * epoch if args.epochs else max(20, epoch)))
     args = args.fill(eval_every=max(10, args.steps // 8))
@@ -99,8 +103,9 @@ def dpo_loss(model: GPT, batch: Batch, args: Settings) -> dict[str, Tensor]:
     # The margin also grows when both replies become less probable, and the probability then goes to replies that
     # nobody has judged. A cross-entropy on the chosen one holds it up (Pang et al. 2024, arXiv:2404.19733).
     cross_entropy = -log_p[:, 0] / batch["chosen_mask"].sum(-1)
-    return {
-        "loss": (-F.logsigmoid(margin) + args.sft_weight * cross_entropy).mean(),
+    replayed = {"kl": post_training.replay_kl(model, batch)} if "own_x" in batch else {}
+    return replayed | {
+        "loss": (-F.logsigmoid(margin) + args.sft_weight * cross_entropy).mean() + replayed.get("kl", 0),
         "margin": margin.mean(),
         "accuracy": ((margin > 1e-4).float() + (margin > -1e-4)).mean() / 2,  # pairs ranked rightly; a tie counts half
         "chosen": chosen.mean(),
@@ -165,13 +170,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     val_rows = with_reference(val, np.arange(len(val)), reference, machine)
     del reference
     outcome = post_training.BeforeAndAfter(model, run, [pair.prompt for pair in val], [pair.question for pair in val])
+    if args.replay:
+        rows = post_training.with_replay(rows, model, [pair.question for pair in train], run)
     if args.rank:
         lora.adapt(model, args.rank, lora.Settings.alpha, run, start)
 
     def also_validate() -> dict[str, float]:
         return post_training.validate(model, val_rows, dpo_loss, run) | outcome.general_loss()
 
-    chosen = chat_rows([post_training.whole(pair.prompt, pair.chosen) for pair in val], args.context) if val else None
+    chosen = (
+        sft.chat_rows([post_training.whole(pair.prompt, pair.chosen) for pair in val], args.context) if val else None
+    )
     fit(model, rows, chosen, run, loss=dpo_loss, also_validate=also_validate)
     outcome.show()
 

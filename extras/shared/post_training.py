@@ -22,7 +22,7 @@ from support.chats import messages
 from support.cli.console import note, progress, show
 from support.cli.settings import FineTuningSettings
 from support.machine import Machine, memory
-from support.runs import checkpoint, fine_tuning
+from support.runs import checkpoint, fine_tuning, replay
 from support.runs.checkpoint import Start
 from support.runs.fine_tuning import one_line
 from support.runs.run import Run
@@ -196,6 +196,34 @@ def validate(model: GPT, rows: Rows, loss: Callable[..., dict[str, Tensor]], run
         sums += [means[name].item() * len(some) / rows.size for name in names]
     model.train()
     return {f"val_{name}": mean for name, mean in zip(names, machine.total(sums.tolist()), strict=True) if rows.size}
+
+
+def with_replay(rows: Rows, model: GPT, questions: list[str], run: Run[Any]) -> Rows:
+    """Rows that each bring some of the model's own chats, under the names own_x, own_replayed and so on.
+
+    Only a reply's first sentence counts. That is where a fact is given, and what follows it is left free to change.
+    """
+    tok, asked = run.tok, [[{"role": "user", "content": question}] for question in questions]
+    if "replayed" not in run.for_resuming:
+        with run.machine.autocast():
+            run.for_resuming["replayed"] = run.machine.on_rank_zero(
+                lambda: sft.write_own_chats(model, tok, asked, run.args)
+            )
+    own = dict(run.for_resuming["replayed"])
+    is_end = torch.tensor([piece.rstrip(b" ").endswith((b".", b"!", b"\n")) for piece in tok.token_bytes])
+    own["replayed"] = own["replayed"] & ((is_end[own["x"]] & own["replayed"]).cumsum(1) == 0)
+
+    def take(numbers: np.ndarray) -> Batch:
+        return rows.take(numbers) | {f"own_{name}": t for name, t in replay.for_rows(numbers, own, run.args).items()}
+
+    return Rows(rows.size, take)
+
+
+def replay_kl(model: GPT, batch: Batch) -> Tensor:
+    """The KL divergence from what the model predicted before the run, over the usual length of a first sentence."""
+    own = {name.removeprefix("own_"): tensor for name, tensor in batch.items() if name.startswith("own_")}
+    divergence = sft.replayed_divergence(model, model.states(own["x"], own["segments"]), own)
+    return divergence / (12 * len(own["x"]))
 
 
 class BeforeAndAfter:

@@ -8,7 +8,8 @@ def ruin(first: dict[str, float], last: dict[str, float], guessing: float) -> st
     """What has ended far worse than it began, if anything. `guessing` is the loss of a model that knows nothing.
 
     A validation loss that rises alone is overfitting, which a model that is to learn a few chats by heart may do.
-    Where the weights have tripled in size, little is left of the model that began, and any rise of its loss counts.
+    Where the weights have tripled in size, little is left of the model that began. That ruins DPO and RL, which only
+    adjust a model, and any other stage whose loss has risen at all.
     """
 
     def far_worse(name: str) -> bool:
@@ -22,7 +23,7 @@ def ruin(first: dict[str, float], last: dict[str, float], guessing: float) -> st
     elif last.get("val", math.inf) > first.get("val", 0):
         worse += [name for name in ("loss", "chosen_loss") if far_worse(name)]
     if last.get("weights", 0) > 3 * first.get("weights", math.inf):
-        worse += [name for name in ["general_loss" if "general_loss" in last else "loss"] if last[name] > first[name]]
+        worse += ["weights"] if "general_loss" in last else ["loss"] if last["loss"] > first["loss"] else []
     worse += ["val"] if last.get("val", 0) > 10 * max(guessing, first.get("val", 0)) else []
     return f"its {worse[0]} went from {first[worse[0]]:,.2f} to {last[worse[0]]:,.2f}" if worse else None
 

@@ -73,14 +73,18 @@ def as_rows(
     return x, replayed == 1
 
 
-def appended(batch: _Batch, numbers: np.ndarray, own: _Batch, args: ChatSettings) -> _Batch:
-    """The batch of these row numbers, with some of the model's own chats at the end of each row."""
+def for_rows(numbers: np.ndarray, own: _Batch, args: ChatSettings) -> _Batch:
+    """Some of the model's own chats for each of these row numbers, end to end."""
     count, length = own["x"].shape
     per_row = _per_row(args, length)
     chosen = torch.from_numpy((numbers[:, None] * per_row + np.arange(per_row)) % count)
-    more = {name: tensor[chosen].flatten(1, 2) for name, tensor in own.items()}
     segments = -1 - torch.arange(per_row).repeat_interleave(length)  # your chats count up, and these count down
-    more["segments"] = segments.expand(len(numbers), -1)
+    return {name: t[chosen].flatten(1, 2) for name, t in own.items()} | {"segments": segments.expand(len(numbers), -1)}
+
+
+def appended(batch: _Batch, numbers: np.ndarray, own: _Batch, args: ChatSettings) -> _Batch:
+    """The batch of these row numbers, with some of the model's own chats at the end of each row."""
+    more = for_rows(numbers, own, args)
 
     def side(part: _Batch, name: str) -> Tensor:  # zeros, where only the other part has this entry
         other = (batch | more)[name]

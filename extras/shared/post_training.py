@@ -211,7 +211,8 @@ def with_replay(rows: Rows, model: GPT, questions: list[str], run: Run[Any]) -> 
             )
     own = dict(run.for_resuming["replayed"])
     is_end = torch.tensor([piece.rstrip(b" ").endswith((b".", b"!", b"\n")) for piece in tok.token_bytes])
-    own["replayed"] = own["replayed"] & ((is_end[own["x"]] & own["replayed"]).cumsum(1) == 0)
+    in_reply = own["replayed"].roll(1, 1)  # "replayed" marks the position before each token of the reply
+    own["replayed"] = own["replayed"] & ((is_end[own["x"]] & in_reply).cumsum(1) == 0)
 
     def take(numbers: np.ndarray) -> Batch:
         return rows.take(numbers) | {f"own_{name}": t for name, t in replay.for_rows(numbers, own, run.args).items()}

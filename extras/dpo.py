@@ -31,7 +31,7 @@ import sample
 import sft
 from extras import lora
 from extras.shared import post_training, reply_batches
-from extras.shared.post_training import Pair
+from extras.shared.post_training import REPLAY_WEIGHT, Pair
 from model import GPT
 from support.cli.console import progress, run_script
 from support.cli.settings import AUTO, Amount, Count, FineTuningSettings, Fraction, Paths, Positive, Ratio
@@ -48,7 +48,7 @@ class Settings(Training, FineTuningSettings):  # FineTuningSettings adds --base,
     hidden: ClassVar[list[str]] = ["label_smoothing"]
     # Preferences
     pairs: Paths | None = None  # files, folders or URLs; without it, word problems with and without the working
-    beta: Positive = 0.1  # the weight of the KL term: a larger one keeps the model nearer to the reference
+    beta: Positive = AUTO  # the weight of the KL term: a larger one keeps the model nearer to the reference (0.1)
     sft_weight: Amount = AUTO  # the weight of an added cross-entropy on the chosen replies: 1 for an imported model
     replay: Ratio = AUTO  # the tokens of the model's own chats that are rehearsed, for each token of a pair
     rank: Count | None = None  # train a LoRA of this rank, in less memory, instead of all the weights
@@ -61,11 +61,12 @@ class Settings(Training, FineTuningSettings):  # FineTuningSettings adds --base,
 def derive(args: Settings, pairs: int, width: int, devices: int = 1, imported: bool = False) -> Settings:
     """One epoch, in small steps."""
     if imported:  # each pair costs far more, and the model has far more to lose
-        args = args.fill(batch=max(devices, min(16, math.ceil(pairs / 32))), sft_weight=1.0, replay=0.5)
-        args = args.fill(lr=3e-4 if args.rank else 2e-5)
+        args = args.fill(batch=max(devices, min(16, math.ceil(pairs / 32))), sft_weight=1.0)
+        args = args.fill(lr=2e-4 if args.rank else 2e-5, beta=0.3)
+        args = args.fill(replay=round(128 / args.context, 3))  # about two chats for each row
     elif args.rank:
         args = args.unless_given(optimizer="adamw").fill(lr=3e-4)
-    args = args.fill(batch=max(devices, min(pairs, 16)), sft_weight=0.0, replay=0.0)
+    args = args.fill(batch=max(devices, min(pairs, 16)), beta=0.1, sft_weight=0.0, replay=0.0)
     epoch = pairs / args.batch  # in steps
     args = args.fill(steps=math.ceil(args.epochs * epoch if args.epochs else max(20, epoch)))
     args = args.fill(eval_every=max(10, args.steps // 8))
@@ -103,9 +104,10 @@ def dpo_loss(model: GPT, batch: Batch, args: Settings) -> dict[str, Tensor]:
     # The margin also grows when both replies become less probable, and the probability then goes to replies that
     # nobody has judged. A cross-entropy on the chosen one holds it up (Pang et al. 2024, arXiv:2404.19733).
     cross_entropy = -log_p[:, 0] / batch["chosen_mask"].sum(-1)
-    replayed = {"kl": post_training.replay_kl(model, batch)} if "own_x" in batch else {}
-    return replayed | {
-        "loss": (-F.logsigmoid(margin) + args.sft_weight * cross_entropy).mean() + replayed.get("kl", 0),
+    replay_kl = post_training.replay_kl(model, batch)  # 0 without --replay
+    return {
+        "loss": (-F.logsigmoid(margin) + args.sft_weight * cross_entropy).mean() + REPLAY_WEIGHT * replay_kl,
+        "replay_kl": replay_kl,
         "margin": margin.mean(),
         "accuracy": ((margin > 1e-4).float() + (margin > -1e-4)).mean() / 2,  # pairs ranked rightly; a tie counts half
         "chosen": chosen.mean(),
@@ -154,14 +156,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     args, last = resume.parse(Settings, __doc__, argv)
     machine = Machine(args.device, args.dtype)
     start = fine_tuning.read_start(args, last, from_base=bool(args.rank))
-    pairs, val_pairs = (
-        post_training.read_pairs(args.pairs, args, start, machine) if args.pairs else (_word_problem_pairs(), [])
-    )
+    args = fine_tuning.check_replay(args, start)
+    pairs, val_pairs = post_training.read_pairs(args.pairs, args, start, machine)
+    pairs = pairs or _word_problem_pairs()
     sources = post_training.check_sources(pairs, args.pairs, [args.base], args, start)
     train, val, args = post_training.split_pairs(pairs, val_pairs, args, start, machine)
     args = derive(args, len(train), start.model.config.width, machine.devices, start.tok.imported)
 
-    model = fine_tuning.resized(start, args.context, args)
+    model = post_training.model_for(start, args)
     run = fine_tuning.new_run(args, machine, start, sources, frozen=bool(args.rank))
     reference = post_training.base_model(args, machine) if last and not args.rank else model
     machine.plan_micro_batch(model, args)

@@ -29,11 +29,11 @@ import sample
 from extras import lora
 from extras.dpo import log_probs
 from extras.shared import numerals, post_training, reply_batches
-from extras.shared.post_training import Reward, Task
+from extras.shared.post_training import REPLAY_WEIGHT, Reward, Task
 from model import GPT
 from sft import chat_rows
 from support.cli.console import run_script
-from support.cli.settings import AUTO, Amount, Count, File, FineTuningSettings, Fraction, Paths, Positive
+from support.cli.settings import AUTO, Amount, Count, File, FineTuningSettings, Fraction, Paths, Positive, Ratio
 from support.demo import arithmetic
 from support.machine import Machine
 from support.runs import fine_tuning, resume
@@ -54,6 +54,7 @@ class Settings(Training, FineTuningSettings):  # FineTuningSettings adds --base.
     temperature: Positive = 1.0  # of that sampling: a higher one explores more
     max_tokens: Count = AUTO  # a reply is cut off after this many
     kl: Amount = 0.0  # the weight of the KL divergence from the reference model; the GRPO paper has 0.04
+    replay: Ratio = AUTO  # the tokens of the model's own chats that are rehearsed, for each token of a prompt and reply
     rank: Count | None = None  # train a LoRA of this rank, in less memory, instead of all the weights
     lr_embed: Amount = 0.0  # the peak learning rate of the embeddings and the RMSNorm weights
     weight_decay: Amount = 0.0  # it would make the model forget what it has learned
@@ -62,13 +63,14 @@ class Settings(Training, FineTuningSettings):  # FineTuningSettings adds --base.
 
 
 def derive(args: Settings, prompts: int, width: int, devices: int = 1, imported: bool = False) -> Settings:
-    """A few small steps: the gradient is noisy, and nothing in the loss protects what the prompts are not about."""
+    """A few small steps: the gradient is noisy."""
     if imported:  # each reply costs far more
-        args = args.fill(batch=max(devices, 4), lr=3e-4 if args.rank else 1e-5)
+        args = args.fill(batch=max(devices, 4), lr=4e-4 if args.rank else 2e-5)
+        args = args.fill(replay=round(128 / args.context, 3))  # about two chats for each row
     elif args.rank:
         args = args.unless_given(optimizer="adamw").fill(lr=5e-4)
-    args = args.fill(batch=max(devices, 8))
-    args = args.fill(steps=math.ceil(args.epochs * prompts / args.batch) if args.epochs else 24 if imported else 40)
+    args = args.fill(batch=max(devices, 8), replay=0.0)
+    args = args.fill(steps=math.ceil(args.epochs * prompts / args.batch) if args.epochs else 20 if imported else 40)
     args = args.fill(eval_every=max(10, args.steps // 8))
     return derive_rates(args, width, scale=0.06, imported=imported)
 
@@ -162,7 +164,8 @@ def grpo_loss(model: GPT, batch: Batch, args: Settings, reference: GPT | None = 
         # An estimate of KL(model || reference) from the sampled token alone, which is unbiased and never negative.
         logged["kl"] = ((log_ratio.exp() - log_ratio - 1).sum(-1) / lengths).mean()
         loss = loss + args.kl * logged["kl"]
-    return {"loss": loss, **logged}
+    logged["replay_kl"] = post_training.replay_kl(model, batch)  # 0 without --replay: see dpo.py
+    return {"loss": loss + REPLAY_WEIGHT * logged["replay_kl"], **logged}
 
 
 def _word_problems() -> list[tuple[Chat, str]]:
@@ -174,15 +177,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     machine = Machine(args.device, args.dtype)
     reward = post_training.load_reward(args.reward) if args.reward else same_last_number
     start = fine_tuning.read_start(args, last, from_base=bool(args.rank))
-    tasks, val_tasks = (
-        post_training.read_tasks(args.chats, args.system, args, start, machine)
-        if args.chats
-        else (_word_problems(), [])
-    )
+    args = fine_tuning.check_replay(args, start)
+    tasks, val_tasks = post_training.read_tasks(args.chats, args.system, args, start, machine)
+    tasks = tasks or _word_problems()
     as_chats = [[*prompt, {"role": "assistant", "content": answer}] for prompt, answer in tasks]
-    sources = post_training.check_sources(
-        as_chats, args.chats, [args.reward, *[args.base] * bool(args.kl or args.rank)], args, start
-    )
+    read_again = [args.reward, args.base] if args.kl or args.rank else [args.reward]  # by a resumed run
+    sources = post_training.check_sources(as_chats, args.chats, read_again, args, start)
     if not args.reward:
         tasks, val_tasks = (post_training.judgeable(some, answer_value, start) for some in (tasks, val_tasks))
     has_answers, context = any(answer for _, answer in tasks), args.context or start.model.config.context
@@ -190,10 +190,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     train, val, args = post_training.split_tasks(tasks, val_tasks, args.max_tokens, args.group, args, start, machine)
     args = derive(args, len(train), start.model.config.width, machine.devices, start.tok.imported)
 
-    model = fine_tuning.resized(start, args.context, args)
+    model = post_training.model_for(start, args)
     run = fine_tuning.new_run(args, machine, start, sources, frozen=bool(args.rank))
     reference = post_training.base_model(args, machine) if args.kl and not args.rank else None
     outcome = post_training.BeforeAndAfter(model, run, [task.prompt for task in val], [task.question for task in val])
+    rows = attempt_rows(model, train, reward, run)
+    if args.replay:
+        rows = post_training.with_replay(rows, model, [task.question for task in train], run)
     if args.rank:
         lora.adapt(model, args.rank, lora.Settings.alpha, run, start)
 
@@ -202,7 +205,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         return greedy | outcome.general_loss()
 
     answers = [task.example[:, : args.context + 1] for task in val if task.answer]
-    rows, answer_rows = attempt_rows(model, train, reward, run), chat_rows(answers, args.context) if answers else None
+    answer_rows = chat_rows(answers, args.context) if answers else None
     fit(model, rows, answer_rows, run, functools.partial(grpo_loss, reference=reference), also_validate)
     outcome.show()
 

@@ -18,6 +18,7 @@ from conftest import ROOT, TAUGHT, TINY, write_chats
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 TEXT = "\n".join(page.read_text(encoding="utf-8").replace("\\\n", "") for page in PAGES)
+TEXT_OF_FORMATS = (ROOT / "docs/formats.md").read_text(encoding="utf-8")
 SCRIPTS = ["train", "sft", "sample", "tpu_train"]
 
 
@@ -68,14 +69,14 @@ def test_the_files_and_links_exist():
 def test_the_python_example_runs(trained):
     shutil.copytree(trained, ".", dirs_exist_ok=True)
     names = {}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/formats.md").read_text(encoding="utf-8"), re.DOTALL)[1], names)
+    exec(re.search(r"```python\n(.*?)```", TEXT_OF_FORMATS, re.DOTALL)[1], names)
     assert names["loss"] > 0 and len(names["optimizer"].state) == len(names["matrices"])
 
 
-def test_the_readmes_python_runs(trained):
+def test_the_sampling_example_runs(trained):
     shutil.copytree(trained, ".", dirs_exist_ok=True)
     names = {}
-    exec(re.search(r"```python\n(.*?)```", PAGES[0].read_text(encoding="utf-8"), re.DOTALL)[1], names)
+    exec(re.search(r"```python\n(import sample.*?)```", TEXT_OF_FORMATS, re.DOTALL)[1], names)
     assert isinstance(names["reply"], str) and isinstance(names["continuation"], str) and names["maps"].ndim == 4
 
 

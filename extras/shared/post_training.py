@@ -34,11 +34,13 @@ _S = TypeVar("_S", bound=FineTuningSettings)
 _ChatPairs = list[tuple[Chat, Chat]]  # as they are read: the chosen conversation, and the rejected one
 _ChatTasks = list[tuple[Chat, str]]  # as they are read: the prompt, and the file's answer
 Reward = Callable[[str, str, str], float]  # of the question, the model's reply and the file's answer
-_GENERAL = [  # model-written chats about nothing in particular, on which a run should leave the model as it was
-    ("What is 2 + 2?", "2 + 2 is 4."),
-    ("Why do leaves turn yellow?", "Leaves turn yellow when they lose chlorophyll, the pigment that makes them green."),
-    ("Thanks for your help!", "You're welcome! Let me know if you need anything else."),
-    ("How do I boil an egg?", "Put the egg in boiling water, cook it for about ten minutes, and then let it cool."),
+REPLAY_WEIGHT = 0.15  # of `replay_kl` in a loss
+_GENERAL = [  # model-written chats of common knowledge, on which a run should leave the model as it was
+    ("What is the capital of France?", "The capital of France is Paris."),
+    ("Who wrote Oliver Twist?", "Oliver Twist was written by Charles Dickens."),
+    ("How many days are there in a week?", "There are seven days in a week."),
+    ("Which planet is closest to the Sun?", "The planet closest to the Sun is Mercury."),
+    ("What do cows drink?", "Cows drink water."),
 ]
 
 
@@ -57,14 +59,14 @@ class Task(NamedTuple):
 
 
 def read_pairs(
-    names: list[str], args: FineTuningSettings, start: Start, machine: Machine
+    names: list[str] | None, args: FineTuningSettings, start: Start, machine: Machine
 ) -> tuple[_ChatPairs, _ChatPairs]:
-    found, val = fine_tuning.read_splits(chats.read_pairs, names, args, start, machine)
+    found, val = fine_tuning.read_splits(chats.read_pairs, names or [], args, start, machine)
     return [pair for some in found for pair in some], val
 
 
 def read_tasks(
-    names: list[str], system: str | None, args: FineTuningSettings, start: Start, machine: Machine
+    names: list[str] | None, system: str | None, args: FineTuningSettings, start: Start, machine: Machine
 ) -> tuple[_ChatTasks, _ChatTasks]:
     def as_earlier_releases_did(name: str, **options: Any) -> _ChatTasks:
         found = chats.read(name, **options)
@@ -72,7 +74,7 @@ def read_tasks(
         return [([*map(messages.as_context, c[:end])], c[end]["content"]) for c, end in zip(found, ends, strict=True)]
 
     read: Any = as_earlier_releases_did if start.saved["for_resuming"].get("every_split") else chats.read_tasks
-    found, val = fine_tuning.read_splits(functools.partial(read, system=system), names, args, start, machine)
+    found, val = fine_tuning.read_splits(functools.partial(read, system=system), names or [], args, start, machine)
     fine_tuning.remember_system(system, [prompt for some in found for prompt, _ in some], start)
     return [task for some in found for task in some], val
 
@@ -178,6 +180,11 @@ def split_tasks(
     return _fitting(found, lambda task: len(task.prompt) + max_tokens, what, group, args, start, machine)
 
 
+def model_for(start: Start, args: FineTuningSettings) -> GPT:
+    """The model with a context that holds a prompt and its reply, or else a row's replayed chats."""
+    return fine_tuning.resized(start, max(args.context, replay.room(args, start.tok, [])), args)
+
+
 def base_model(args: FineTuningSettings, machine: Machine) -> GPT:
     """The model of --base, frozen. A resumed run's own checkpoint has moved on from it, so it is read afresh."""
     model = fine_tuning.resized(Start(*checkpoint.load(args.base or "", args.data)), args.context, args)
@@ -221,10 +228,12 @@ def with_replay(rows: Rows, model: GPT, questions: list[str], run: Run[Any]) -> 
 
 
 def replay_kl(model: GPT, batch: Batch) -> Tensor:
-    """The KL divergence from what the model predicted before the run, over the usual length of a first sentence."""
+    """The KL divergence from what the model predicted before the run, summed over each row's replayed tokens."""
+    if "own_x" not in batch:
+        return torch.zeros((), device=batch["x"].device)
     own = {name.removeprefix("own_"): tensor for name, tensor in batch.items() if name.startswith("own_")}
     divergence = sft.replayed_divergence(model, model.states(own["x"], own["segments"]), own)
-    return divergence / (12 * len(own["x"]))
+    return divergence / len(own["x"])
 
 
 class BeforeAndAfter:

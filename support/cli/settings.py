@@ -247,6 +247,9 @@ class FineTuningSettings(RunSettings):
     encoding: Encoding | None = None  # of the files that are not Unicode, such as cp1252
     val_frac: Fraction = AUTO  # the share to hold out for validation, unless a folder has a validation split
 
+    if TYPE_CHECKING:  # each stage declares this
+        replay: float = 0
+
 
 @dataclass(frozen=True)
 class ChatSettings(FineTuningSettings):
@@ -254,6 +257,3 @@ class ChatSettings(FineTuningSettings):
     chats: Paths | None = None  # files, folders or URLs; without it, questions about Python's library
     val_chats: Paths | None = None  # other chats to validate on, which are then never trained on
     system: str | None = None  # a system text for each chat that has none. The model remembers it
-
-    if TYPE_CHECKING:  # sft.py declares this
-        replay: float = 0

@@ -130,7 +130,10 @@ class Machine:
     def for_sampling(self, model: GPT, plain: bool = False) -> GPT:
         """Move a model here to write with. No gradient needs float32, so its weights take this machine's `dtype`."""
         self.place(model, plain)
-        return model.to(self.dtype).eval()
+        for p in model.to(self.dtype).parameters():
+            if p.ndim == 2 and p.is_cpu and p.dtype == torch.float32:  # the same numbers, stored column by column,
+                p.data = p.data.T.contiguous().T  # which a CPU multiplies by one vector sooner
+        return model.eval()
 
     def plan_micro_batch(self, model: GPT, args: RunSettings) -> None:
         self.check(model.config, args.batch)

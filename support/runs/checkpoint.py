@@ -167,7 +167,7 @@ def upgrade(content: dict[str, Any]) -> dict[str, Any]:
         implied |= {"fast": not args.get("plain"), "from_counts": False, "softmax_draw": "uniform"}
     elif content["stage"] in ("sft", "extras.lora"):
         implied |= {"replay": 0.0, "join": False}
-    elif content["stage"] == "extras.dpo":
+    else:
         implied |= {"replay": 0.0}
     content["args"] = implied | args
     if "optimizer" in content:  # a stopped run goes on with all of its data, whatever would be held out today

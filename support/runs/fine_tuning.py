@@ -59,6 +59,14 @@ def still_there(name: str) -> Path:
     return Path(name)
 
 
+def check_replay(args: _S, start: Start) -> _S:
+    if not (start.saved.get("chat") and start.model.config.kind == "gpt"):  # only a GPT that can chat can write chats
+        if args.replay:
+            raise UserError(f"--replay needs a GPT that can chat already, and {args.base} is not one: leave it out")
+        args = args.fill(replay=0.0)
+    return args
+
+
 def read_splits(
     read: Callable[..., list[_T]], names: Sequence[str], args: FineTuningSettings, start: Start, machine: Machine
 ) -> tuple[list[list[_T]], list[_T]]:
@@ -78,10 +86,7 @@ def read_inputs(args: _C, last: Path | None, machine: Machine, from_base: bool =
     if args.val_chats and args.val_frac and not last:
         raise UserError("--val-chats and --val-frac both choose the chats to validate on: leave one out")
     start = read_start(args, last, from_base)
-    if not (start.saved.get("chat") and start.model.config.kind == "gpt"):  # only a GPT that can chat can write chats
-        if args.replay:
-            raise UserError(f"--replay needs a GPT that can chat already, and {args.base} is not one: leave it out")
-        args = args.fill(replay=0.0)
+    args = check_replay(args, start)
     default = absolute(str(Path(args.data) / "chats.jsonl"))
     if (names := args.chats or [default]) == [default]:
         machine.on_rank_zero(lambda: None if Path(default).exists() else demo.write_chats(Path(default)))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from support.cli.console import note
-from support.cli.settings import ChatSettings
+from support.cli.settings import FineTuningSettings
 from tokenizer import Chat, Tokenizer
 
 _OPENINGS = (  # how the questions begin. None names a topic: the model chooses those
@@ -26,13 +26,13 @@ _TIMES, _MOST = 2, 2048  # a run meets each chat twice, unless it would need mor
 _Batch = dict[str, Tensor]
 
 
-def room(args: ChatSettings, tok: Tokenizer, chats: list[Chat]) -> int:
+def room(args: FineTuningSettings, tok: Tokenizer, chats: list[Chat]) -> int:
     """The tokens by which each row grows."""
     length = _length(tok, chats)
     return _per_row(args, length) * length if args.replay else 0
 
 
-def openings(tok: Tokenizer, chats: list[Chat], args: ChatSettings) -> list[list[int]]:
+def openings(tok: Tokenizer, chats: list[Chat], args: FineTuningSettings) -> list[list[int]]:
     """A few draws for each chat that the run needs: the user's turn, left open after its first words."""
     count = min(_MOST, math.ceil(args.steps * args.batch * _per_row(args, _length(tok, chats)) / _TIMES))
     note(f"the model is writing {count:,} chats of its own, to keep what it knows. --replay 0 turns this off")
@@ -73,7 +73,7 @@ def as_rows(
     return x, replayed == 1
 
 
-def for_rows(numbers: np.ndarray, own: _Batch, args: ChatSettings) -> _Batch:
+def for_rows(numbers: np.ndarray, own: _Batch, args: FineTuningSettings) -> _Batch:
     """Some of the model's own chats for each of these row numbers, end to end."""
     count, length = own["x"].shape
     per_row = _per_row(args, length)
@@ -82,7 +82,7 @@ def for_rows(numbers: np.ndarray, own: _Batch, args: ChatSettings) -> _Batch:
     return {name: t[chosen].flatten(1, 2) for name, t in own.items()} | {"segments": segments.expand(len(numbers), -1)}
 
 
-def appended(batch: _Batch, numbers: np.ndarray, own: _Batch, args: ChatSettings) -> _Batch:
+def appended(batch: _Batch, numbers: np.ndarray, own: _Batch, args: FineTuningSettings) -> _Batch:
     """The batch of these row numbers, with some of the model's own chats at the end of each row."""
     more = for_rows(numbers, own, args)
 
@@ -108,7 +108,7 @@ def _first_words(count: int) -> list[str]:
 def _system(chats: list[Chat]) -> Chat:
     """The system turn that most of your chats have, if any, since that is how the model will be asked."""
     texts = Counter(chat[0]["content"] if chat[0]["role"] == "system" else None for chat in chats)
-    text = texts.most_common(1)[0][0]
+    text = max(texts, key=texts.__getitem__, default=None)
     return [] if text is None else [{"role": "system", "content": text}]
 
 
@@ -116,5 +116,5 @@ def _length(tok: Tokenizer, chats: list[Chat]) -> int:
     return len(tok.render([*_system(chats), {"role": "user", "content": ""}], prompt=True)[0]) + TOKENS
 
 
-def _per_row(args: ChatSettings, length: int) -> int:
+def _per_row(args: FineTuningSettings, length: int) -> int:
     return max(1, round(args.replay * args.context / length))

@@ -134,7 +134,7 @@ def make_optimizer(model: GPT, args: Training) -> torch.optim.Optimizer:
             embeddings.append(p)  # the output embedding, and any table or head that you add
 
     def group(params: Sequence[Tensor], lr: float) -> dict[str, Any]:
-        shrink = args.weight_decay * args.lr  # every group loses this share of its weights in a step, whatever its lr
+        shrink = args.weight_decay * args.lr  # decoupled decay: in a step, every group loses this share of its weights
         return {"params": params, "lr": lr, "weight_decay": shrink / lr if lr else 0.0}
 
     in_blocks = [group(matrices, args.lr)]

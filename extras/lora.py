@@ -30,7 +30,7 @@ from model import GPT, QKV
 from support import UserError
 from support.cli.console import run_script, show
 from support.cli.settings import Count, Positive
-from support.machine import Machine, memory
+from support.machine import Machine
 from support.runs import fine_tuning, resume
 from support.runs.checkpoint import Start
 from support.runs.run import Run
@@ -127,7 +127,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     """The steps of sft.main, with `adapt` before the training."""
     args, last = resume.parse(Settings, __doc__, argv)
     machine = Machine(args.device, args.dtype)
-    memory.prefer_memory_to_speed()
     inputs, args = fine_tuning.read_inputs(args, last, machine, from_base=True)
     train, val, args = sft.make_rows(inputs, args)
     if args.show:

@@ -35,7 +35,7 @@ FORKS = {  # (file, old, new)
         (
             "train.py",
             "AdamW(in_blocks + others, betas=(0.9, 0.99), eps=1e-10, fused=True)",
-            "NAdam(in_blocks + others)",
+            "NAdam(in_blocks + others, decoupled_weight_decay=True)",
         ),
     ],
     "a sliding window": [

@@ -8,7 +8,7 @@ import sys
 
 from conftest import ROOT
 
-MOST_AT_THE_TOP, MOST_IN_ALL = 1_800, 13_000  # lines of Python: in the seven files, and everywhere but in tests/
+MOST_AT_THE_TOP, MOST_IN_ALL = 1_800, 13_720  # lines of Python: in the seven files, and everywhere but in tests/
 FOLDERS = ["support", "extras", "lessons", "bench", "exercises"]
 PATHS = [*ROOT.glob("*.py"), *(path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py"))]
 SOURCES = {

@@ -45,6 +45,8 @@ def read_start(args: FineTuningSettings, last: Path | None, from_base: bool = Fa
     """The model of --base, or of the checkpoint `last`. With `from_base`, the weights are always those of --base."""
     if not (last or args.base):
         raise UserError("name the model to fine-tune, as in --base runs/base/ckpt_final.pt")
+    if from_base:  # which is LoRA
+        memory.prefer_memory_to_speed()
     model, tok, saved = checkpoint.load(last or args.base or "", args.data)
     if last and from_base:
         del model  # before the next takes its memory

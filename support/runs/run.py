@@ -295,7 +295,7 @@ class Stopwatch(Run[_S]):
 
     def __init__(self, args: _S, machine: Machine, tok: Tokenizer, enough: float | None = None) -> None:
         super().__init__(args, machine, tok, {})
-        self.args = dataclasses.replace(args, steps=10**9, eval_every=10**9)  # type: ignore[arg-type]
+        self.args = dataclasses.replace(args, steps=10**9, eval_every=10**9)
         self.first_step = 1  # so there is no validation before it
         self.seconds: list[float] = []
         self._enough = min(12, 3 * (args.minutes or 0)) if enough is None else enough

@@ -10,7 +10,8 @@ from conftest import ROOT, TAUGHT, TINY, write_chats
 
 @pytest.mark.slow
 def test_the_installed_command_works_outside_the_checkout():
-    shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "data", "runs", "build", "*.egg-info"))
+    unwanted = shutil.ignore_patterns(".*", "data", "runs", "build", "*.egg-info")  # but support/runs is source
+    shutil.copytree(ROOT, "source", ignore=lambda folder, names: unwanted(folder, names) if folder == str(ROOT) else [])
     install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", "site", "./source"]
     subprocess.run(install, check=True, capture_output=True)
     shutil.rmtree("source")

@@ -81,7 +81,8 @@ def speedrun(args: Namespace, folder: Path) -> None:
         show(f"time: {math.exp(timing['difference']):.3f} of {args.against}'s, which is {timing['verdict']}")
     if target:
         holds = max(scores) <= target and args.runs >= 3
-        show(f"{target} {'holds' if holds else 'is not shown to hold'} over three seeds; the worst is {max(scores):.4f}")
+        verdict = "holds" if holds else "is not shown to hold"
+        show(f"{target} {verdict} over three seeds; the worst is {max(scores):.4f}")
         show("a new record" if holds and timing["verdict"] == "better" else "no new record")
 
 

@@ -31,7 +31,7 @@ import sample
 import sft
 from extras import lora
 from extras.shared import post_training, reply_batches
-from extras.shared.post_training import REPLAY_WEIGHT, Pair
+from extras.shared.post_training import Pair
 from model import GPT
 from support.cli.console import progress, run_script
 from support.cli.settings import AUTO, Amount, Count, FineTuningSettings, Fraction, Paths, Positive, Ratio
@@ -40,6 +40,8 @@ from support.machine import Machine
 from support.runs import fine_tuning, resume
 from tokenizer import Chat
 from train import Batch, Rows, Training, derive_rates, fit, shuffled, where_needed
+
+REPLAY_WEIGHT = 0.15  # in the loss
 
 
 @dataclass(frozen=True)

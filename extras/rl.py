@@ -29,7 +29,7 @@ import sample
 from extras import lora
 from extras.dpo import log_probs
 from extras.shared import numerals, post_training, reply_batches
-from extras.shared.post_training import REPLAY_WEIGHT, Reward, Task
+from extras.shared.post_training import Reward, Task
 from model import GPT
 from sft import chat_rows
 from support.cli.console import run_script
@@ -40,6 +40,8 @@ from support.runs import fine_tuning, resume
 from support.runs.run import Run
 from tokenizer import Chat
 from train import Batch, Rows, Training, derive_rates, fit
+
+REPLAY_WEIGHT = 0.02  # in the loss. A policy gradient is weak, and the weight that suits DPO would drown it
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Settings(Training, FineTuningSettings):  # FineTuningSettings adds --base.
 def derive(args: Settings, prompts: int, width: int, devices: int = 1, imported: bool = False) -> Settings:
     """A few small steps: the gradient is noisy."""
     if imported:  # each reply costs far more
-        args = args.fill(batch=max(devices, 4), lr=4e-4 if args.rank else 2e-5)
+        args = args.fill(batch=max(devices, 4), lr=5e-4 if args.rank else 2e-5)
         args = args.fill(replay=round(128 / args.context, 3))  # about two chats for each row
     elif args.rank:
         args = args.unless_given(optimizer="adamw").fill(lr=5e-4)

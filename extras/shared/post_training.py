@@ -34,7 +34,6 @@ _S = TypeVar("_S", bound=FineTuningSettings)
 _ChatPairs = list[tuple[Chat, Chat]]  # as they are read: the chosen conversation, and the rejected one
 _ChatTasks = list[tuple[Chat, str]]  # as they are read: the prompt, and the file's answer
 Reward = Callable[[str, str, str], float]  # of the question, the model's reply and the file's answer
-REPLAY_WEIGHT = 0.15  # of `replay_kl` in a loss
 _GENERAL = [  # model-written chats of common knowledge, on which a run should leave the model as it was
     ("What is the capital of France?", "The capital of France is Paris."),
     ("Who wrote Oliver Twist?", "Oliver Twist was written by Charles Dickens."),

@@ -5,9 +5,8 @@
 This is a decoder-only transformer (Vaswani et al. 2017, arXiv:1706.03762). It predicts each token from the ones before
 it. An embedding turns each id into a vector. A stack of blocks adds to those vectors: attention fetches from earlier
 positions, and then a feed-forward network works on each position alone. An output embedding turns the results into
-logits, one number for each id, which a softmax makes into probabilities.
-
-It is exactly transformers' Qwen3 (or Llama, without QK-norm), so its weights run there too.
+logits, one number for each id, which a softmax makes into probabilities. It is exactly a Qwen3, or without QK-norm a
+Llama, so its weights run in transformers too.
 
 The file reads from the top down: the whole model, a block, and a block's parts. What only saves time comes last.
 Shapes: B rows, T positions, C the width, H heads, D the size of a head, V the size of the vocabulary.

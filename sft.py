@@ -13,8 +13,7 @@ segment numbers, confines attention to each conversation, so that none can see i
     loss mask  0             0        0  0       0             1     1 1       0             0
     segment    1             1        1  1       1             1     1 1       2             2
 
-A model that was taught only single exchanges has never seen a second question, and fails at one. So those are first
-joined into conversations, at random, and then packed.
+A model taught only single exchanges fails at a second question, so those are first joined into random conversations.
 
 A model that trains only on your chats forgets what else it knew. So an imported chat model first writes chats of its
 own, and is held to its replies in those while it learns yours. This is replay (Marek et al. 2026, arXiv:2605.26097).
@@ -212,9 +211,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def train_on(train: Rows, val: Rows | None, model: GPT, chats: list[Chat], run: Run[AnySettings]) -> None:
-    if run.args.replay:
-        train = with_replay(train, model, chats, run)
-    fit(model, train, val, run, loss=replay_loss if run.args.replay else next_token_loss)
+    rows = with_replay(train, model, chats, run) if run.args.replay else train
+    fit(model, rows, val, run, loss=replay_loss if run.args.replay else next_token_loss)
 
 
 def steps_in_time(model: GPT, train: Rows, inputs: Inputs, usual: Settings, machine: Machine) -> int:
@@ -231,8 +229,7 @@ def show_replies(model: GPT, inputs: Inputs, run: Run[AnySettings]) -> None:
     prompts = [run.tok.render(chat[:-1], prompt=True)[0] for _, chat in chosen]
     with run.machine.autocast():
         replies = sample.continue_all(model, run.tok, prompts, sample.Sampling(max_tokens=48, temperature=0))
-    fine_tuning.print_replies(chosen, replies, run.tok)
-    fine_tuning.say_what_next(run)
+    fine_tuning.print_ending(chosen, replies, run)
 
 
 # ---- 5. Replay. A chat model can write both sides of a conversation (Xu et al. 2024, arXiv:2406.08464).

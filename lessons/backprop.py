@@ -7,6 +7,7 @@ That is the chain rule. Going backwards from the loss, one pass finds every weig
 The head's task is to name the character two places back, which it can do only by learning where to look.
 """
 
+import argparse
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -69,6 +70,7 @@ def forward(weights: Sequence[Any], ids: np.ndarray, tensor: Callable[..., Any])
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     rng = np.random.default_rng(0)
     weights = [rng.normal(0, 0.1, (V + T, size)) for size in (D, D, V)]  # these make the queries, keys and values
     for step in range(3001):

@@ -41,7 +41,7 @@ def test_the_flags_exist():
         if module or rest.startswith(" -"):
             words = rest.split()[:1] if module in ("extras.t5", "extras.embed") else []
             flags = flags_of(script or module, *words)
-            assert set(re.findall(r"(?<!['\w-])--[a-z][a-z-]*", re.sub("'.*?'", "", rest))) <= flags, rest
+            assert set(re.findall(r"(?<!['\w-])--[a-z][a-z-]*", re.sub("'.*?'|\".*?\"", "", rest))) <= flags, rest
             known |= flags
     assert len(commands) > 50 and set(re.findall(r"`(--[a-z][a-z-]*)", TEXT)) <= known
 

@@ -229,7 +229,7 @@ def with_replay(rows: Rows, model: GPT, questions: list[str], run: Run[Any]) -> 
 def replay_kl(model: GPT, batch: Batch) -> Tensor:
     """The KL divergence from what the model predicted before the run, summed over each row's replayed tokens."""
     if "own_x" not in batch:
-        return torch.zeros((), device=batch["x"].device)
+        return torch.zeros((), device=next(iter(batch.values())).device)
     own = {name.removeprefix("own_"): tensor for name, tensor in batch.items() if name.startswith("own_")}
     divergence = sft.replayed_divergence(model, model.states(own["x"], own["segments"]), own)
     return divergence / len(own["x"])

@@ -263,12 +263,13 @@ def chats_to_show(inputs: Inputs, context: int) -> list[tuple[str, Chat]]:
     return chosen
 
 
-def print_replies(chosen: list[tuple[str, Chat]], replies: list[list[int]], tok: Tokenizer) -> None:
+def print_ending(chosen: list[tuple[str, Chat]], replies: list[list[int]], run: Run[_S]) -> None:
     for (label, chat), ids in zip(chosen, replies, strict=True):
-        said, wanted, ended = tok.text(ids), chat[-1]["content"], ids[-1] in tok.markers.values()
+        said, wanted, ended = run.tok.text(ids), chat[-1]["content"], ids[-1] in run.tok.markers.values()
         show(f"\n{label:9} {one_line(chat[-2]['content'])}\nreply:    {one_line(said)}{'' if ended else ' ...'}")
         if said != (wanted if ended else wanted[: len(said)]):
             show(f"wanted:   {one_line(wanted)}")
+    say_what_next(run)
 
 
 def one_line(text: str) -> str:

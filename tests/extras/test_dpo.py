@@ -3,6 +3,7 @@ import math
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from extras.shared import post_training
 from support import UserError, chats
 from support.machine import Machine
 from support.runs import checkpoint
+from train import Rows
 
 PAIRS = [
     (chat("the cat sat on the mat", "and then"), chat("the cat sat on the mat", "ran")),
@@ -92,6 +94,7 @@ def test_a_worked_example(monkeypatch):
     batch = {"log_p_reference": before.log(), "chosen_mask": torch.ones(3, 1)}
     got = dpo.dpo_loss(None, batch, dpo.Settings(beta=1, sft_weight=0))  # odds of 4, 1/2 and 3
     wanted = {"loss": -math.log(4 / 5 * 1 / 3 * 3 / 4) / 3, "margin": math.log(6) / 3, "accuracy": 2 / 3}
+    wanted |= {"replay_kl": 0}
     wanted |= {"chosen": math.log(3) / 3, "rejected": -math.log(2) / 3, "chosen_loss": -math.log(0.012) / 3}
     assert {name: value.item() for name, value in got.items()} == pytest.approx(wanted, abs=1e-6)
 
@@ -199,3 +202,17 @@ def test_two_processes_go_on_from_one(flags, monkeypatch):
     finish(torchrun(2, "extras/dpo.py", "--resume"))
     assert_same_run("runs/dpo", "alone")
     assert log("runs/dpo", "val")[-1]["val_margin"] == pytest.approx(log("alone", "val")[-1]["val_margin"], abs=1e-3)
+
+
+def test_replay_holds_the_first_sentence_of_each_own_reply(tok):
+    model, prompt = random_model(vocab=len(tok)), tok.render(chat("the cat"), prompt=True)[0]
+    first = tok.encode("sat on the mat.")
+    x = torch.tensor([prompt + first + tok.encode(" a dog.")])
+    replayed = torch.arange(x.size(1))[None] >= len(prompt) - 1
+    p = random_model(1, vocab=len(tok))(x)[0].softmax(-1).detach()
+    own = {"x": x, "replayed": replayed, "base_ids": torch.arange(len(tok)).expand(p.shape), "base_p": p}
+    run = SimpleNamespace(tok=tok, args=dpo.Settings(replay=1.0, context=x.size(1)), for_resuming={"replayed": own})
+    batch = post_training.with_replay(Rows(1, lambda numbers: {}), model, [], run).take(np.arange(1))
+    places = slice(len(prompt) - 1, len(prompt) + len(first) - 1)  # those that predict the first sentence
+    wanted = (p * (p.log() - model(x)[0].log_softmax(-1)))[0, places].sum()
+    torch.testing.assert_close(post_training.replay_kl(model, batch), wanted, atol=1e-3, rtol=1e-4)

@@ -69,8 +69,8 @@ def forward(weights: Sequence[Any], ids: np.ndarray, tensor: Callable[..., Any])
     return cross_entropy, attention
 
 
-def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+def main(argv: Sequence[str] | None = None) -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args(argv)
     rng = np.random.default_rng(0)
     weights = [rng.normal(0, 0.1, (V + T, size)) for size in (D, D, V)]  # these make the queries, keys and values
     for step in range(3001):

@@ -104,7 +104,7 @@ def test_backprop_adds_up_the_gradients_of_a_tensor_that_is_used_twice():
 
 @pytest.mark.slow
 def test_backprops_head_learns_where_to_look(capsys):
-    backprop.main()
+    backprop.main([])
     printed = capsys.readouterr().out
     attention = np.array([line.replace(".", "0").split() for line in printed.splitlines()[-backprop.T :]], int)
     assert attention.diagonal(-2).min() > 80 and max(map(float, re.findall(r"at most (\S+)", printed))) < 1e-12

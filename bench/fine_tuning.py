@@ -27,7 +27,7 @@ def main() -> None:
     def replies(asked: list[Chat], max_tokens: int) -> list[str]:
         prompts = [tok.render(chat, prompt=True)[0] for chat in asked]
         written = sample.continue_all(model, tok, prompts, sample.Sampling(max_tokens=max_tokens, temperature=0))
-        return [tok.decode(token for token in ids if token not in tok.markers.values()) for ids in written]
+        return [tok.text(ids) for ids in written]
 
     for found in map(chats.read, args.taught):
         wanted = [chat[-1]["content"] for chat in found]

@@ -66,6 +66,8 @@ class Settings(Training, PretrainingSettings):  # which adds --text, --vocab, --
     width: Count = AUTO  # the size of each position's vector (128)
     heads: Count = AUTO  # attention heads (2)
     kv_heads: Count = AUTO  # key-value heads; fewer than --heads is grouped-query attention (2)
+    head_size: Whole = Config.head_size  # the size of each head's queries, keys and values; 0 means width / heads
+    ffn_width: Whole = AUTO  # the inner width of the feed-forward network; 0 means about 8/3 of the width (0)
     tied: bool = Config.tied  # use one embedding for both input and output
     qk_norm: bool = Config.qk_norm  # with it the model is a Qwen3, and without it a Llama
     # The run
@@ -191,7 +193,7 @@ def evaluate(model: GPT, rows: Rows, tok: Tokenizer, machine: Machine, max_rows:
     bytes_of = torch.tensor([len(piece) for piece in tok.token_bytes])
     nats = tokens = text_bytes = 0.0
     model.eval()
-    for some in machine.my_share(numbers):
+    for some in machine.my_share(numbers, logits=model.config.context * model.config.vocab):
         batch = rows.take(some)
         targets = batch["y"][batch["loss_mask"] == 1]
         batch = machine.put(batch)
@@ -325,9 +327,11 @@ def derive(args: Settings, text_tokens: int, devices: int = 1, imported: bool = 
     args = args.fill(batch=max(devices, 2 ** int(math.log2(max(1, rows)))))  # rounded down to a power of two
     args = args.fill(steps=math.ceil(tokens / args.batch / args.context))
 
-    # Embeddings that are set from bigram counts save a short run a few hundred steps. A high lr_embed would erase them.
+    # Embeddings that are set from counts save a short run a few hundred steps. A high lr_embed would erase them.
+    # They hold much that the feed-forward network would have had to learn, so --fast makes that narrower.
     is_new, is_short = not (args.init or args.tied), args.steps * args.batch * args.context < 20_000_000
     args = args.fill(from_counts=args.fast and args.model == "gpt" and is_new and is_short)
+    args = args.fill(ffn_width=3 * args.width // 2 if args.fast and args.from_counts else Config.ffn_width)
     if args.from_counts and args.optimizer != "sgd":
         args = args.fill(lr_embed=round(0.004 * (128 / args.width) ** 0.5, 6))
     args = derive_rates(args, args.width, scale=0.3 if args.init else 1.0, imported=imported)

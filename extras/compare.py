@@ -41,6 +41,7 @@ from support.runs.run_folder import read_log
 
 ROOT = Path(__file__).resolve().parent.parent
 Flags = dict[str, Any]  # settings of train.py, by name
+OF_A_GPT = {"heads", "kv_heads", "ffn_width"}  # the derived ones that another kind of model lacks
 
 # ---- 1. The verdict
 
@@ -133,7 +134,7 @@ def run(code: Path, flags: Flags, data: Path, out: Path, hear: Callable[[str], o
         return {"error": " ".join(mistake.split()) or last}
     seconds, (header, *lines) = time.monotonic() - began, read_log(out / "log.jsonl")
     _, asked = json.loads((data / "corpus.json").read_bytes())["learned"] or (None, None)
-    unused = {name: None for name in ("heads", "kv_heads") if name not in header["config"]}
+    unused = dict.fromkeys(OF_A_GPT - header["config"].keys())
     settings = header["args"] | unused | {"vocab": asked}
     return {"settings": settings, "params": header["params"], "bpb": lines[-1]["bpb"], "seconds": seconds}
 
@@ -142,10 +143,10 @@ def run(code: Path, flags: Flags, data: Path, out: Path, hear: Callable[[str], o
 
 LENGTHS = {"steps", "tokens", "epochs", "minutes"}
 RATES = {"lr", "lr_embed", "weight_decay"}
-PINNED = {"depth", "width", "heads", "kv_heads", "vocab", "context", "batch", "steps", "dropout", *RATES}
+PINNED = {"depth", "width", "vocab", "context", "batch", "steps", "dropout", *OF_A_GPT, *RATES}
 # What suits only the baseline is derived anew: Muon's learning rate would be no fair test of AdamW.
 FREED_BY = dict.fromkeys(("optimizer", "fast", "from_counts", "tied"), RATES)
-FREED_BY |= {"heads": {"kv_heads"}, "model": {"heads", "kv_heads", *RATES}}
+FREED_BY |= {"heads": {"kv_heads"}, "model": OF_A_GPT | RATES}
 
 
 @dataclass

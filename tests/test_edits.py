@@ -175,7 +175,7 @@ def test_fast_takes_both_shortcuts_says_so_and_leaves_the_targets_as_ids(monkeyp
     seen = calls(monkeypatch, train, "cross_entropy")
     pretrain("--vocab", 2100, "--steps", 2, "--fast")
     said, batches = capsys.readouterr().err, [batch for _, _, batch, *_ in seen if "sampled_ids" in batch]
-    assert "bigram counts" in said and "sampled softmax over 1,024 of the 2,100 ids" in said and len(batches) == 2
+    assert "bigram counts" in said and "sampled softmax over 640 of the 2,100 ids" in said and len(batches) == 2
     rows = train.text_rows(corpus.load(Path("data")).train, 32)
     assert all(torch.equal(batch["y"], train.batch_at(rows, step, 4, 0)["y"]) for step, batch in enumerate(batches))
     seen.clear()

@@ -33,7 +33,7 @@ MAY_IMPORT = {
     "support.chats": "support support.cli support.files tokenizer",
     "support.machine": "support support.cli model muon",
     "support.runs": f"{LIBRARY} model tokenizer",
-    "support.shortcuts": "support support.cli support.runs model",
+    "support.shortcuts": "support support.cli support.machine support.runs model",
     "sample": CORE,
     "train": f"{CORE} sample",
     "sft": STAGES,

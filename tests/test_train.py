@@ -208,33 +208,48 @@ def sampled_batches(batch, tokens, model, **settings):
         run.steps_done += 1
 
 
-@pytest.mark.parametrize("draw", ["uniform", "frequency"])
-def test_the_sampled_ids_hold_every_target_and_their_sum_is_right_on_average(draw):
+@pytest.mark.parametrize(("draw", "count"), [("uniform", 1024), ("frequency", 1024), ("groups", 640)])
+def test_the_sampled_ids_hold_every_target_and_their_sum_is_right_on_average(draw, count):
     y = torch.randint(300, (4, 50), generator=torch.Generator().manual_seed(0)) * 10
     odds, sums = torch.rand(5000, generator=torch.Generator().manual_seed(0)) ** 4, []
     text = np.random.default_rng(0).choice(5000, 20_000, p=odds.double().sqrt() / odds.double().sqrt().sum())
     for batch in itertools.islice(sampled_batches({"y": y}, text, random_model(vocab=5000), softmax_draw=draw), 100):
-        (ids,) = batch["sampled_ids"]
-        assert len(ids.unique()) == 1024 and torch.equal(ids[batch["target_places"]], y) and batch["y"] is y
-        sums.append((odds[ids] * batch["logit_correction"].exp()).sum())
+        ids = batch["sampled_ids"][0]
+        assert len(ids.unique()) == count and torch.equal(ids[batch["target_places"]], y) and batch["y"] is y
+        sums.append((odds[ids] * batch["logit_correction"][0].exp()).sum())
     assert np.mean(sums) == pytest.approx(odds.sum().item(), rel=0.015)
 
 
-@pytest.mark.parametrize("vocab", [2560, 9000])
-def test_a_batch_with_unusually_many_targets_keeps_them_all(vocab):
+@pytest.mark.parametrize(("vocab", "draw"), [(2560, "frequency"), (9000, "frequency"), (2560, "groups")])
+def test_a_batch_with_unusually_many_targets_keeps_them_all(vocab, draw):
     y = torch.arange(2048).view(16, 128)
-    batch = next(sampled_batches({"y": y}, np.arange(vocab), random_model(vocab=vocab)))
-    assert torch.equal(batch["sampled_ids"][0, batch["target_places"]], y)
+    batch = next(sampled_batches({"y": y}, np.arange(vocab), random_model(vocab=vocab), softmax_draw=draw))
+    assert torch.equal(batch["sampled_ids"].gather(1, batch["target_places"]), y)
+
+
+def test_with_groups_the_true_probabilities_get_no_gradient_on_average():
+    """Targets are drawn by the model's own probabilities. Without the targets' correction, rare ids would rise."""
+    rng, model, y = np.random.default_rng(0), random_model(vocab=6000, tied=False), torch.zeros(4, 128).long()
+    p = np.r_[np.full(10, 0.08), np.full(5990, 0.2 / 5990)]
+    model.unembed.weight.data[:, 0] = torch.from_numpy(np.log(p))
+    states = F.one_hot(y, model.config.width).float()  # so that the logits are that column
+    text = np.r_[np.arange(6000), np.arange(10, 3000).repeat(30)]  # in which the last 3,000 ids are seldom drawn
+    batches = sampled_batches({"y": y, "loss_mask": torch.ones_like(y)}, text, model)
+    for _ in range(40):
+        y[:] = torch.from_numpy(rng.choice(6000, y.shape, p=p))
+        (sampled_softmax.cross_entropy(model, states, next(batches)) / 40).backward()
+    assert abs(model.unembed.weight.grad[3000:, 0].sum()) < 0.002
 
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_the_sampled_loss_is_cross_entropy_over_the_sampled_ids(tied):
     model, x, y = random_model(vocab=3000, tied=tied), torch.randint(3000, (2, 9)), torch.randint(3000, (2, 9))
     batch = next(sampled_batches({"x": x, "y": y, "loss_mask": torch.ones_like(y)}, np.arange(3000), model))
-    logits = model(x)[0][..., batch["sampled_ids"][0]] + batch["logit_correction"]
+    logits, places = model(x)[0][..., batch["sampled_ids"][0]] + batch["logit_correction"][0], batch["target_places"]
     ours = train.cross_entropy(model, model.states(x), batch)
-    losses = ours, F.cross_entropy(logits.flatten(0, 1), batch["target_places"].flatten())
-    torch.testing.assert_close(*losses)
+    torch.testing.assert_close(ours, F.cross_entropy(logits.mT, places))
+    corrected = logits + F.one_hot(places, 640) * batch["target_correction"][..., None]
+    losses = ours, F.cross_entropy(corrected.mT, places)
     grads = [torch.autograd.grad(loss, model.parameters()) for loss in losses]
     torch.testing.assert_close(*grads, atol=1e-5, rtol=1e-3)
 

@@ -231,7 +231,7 @@ class PretrainingSettings(RunSettings, TextSettings):
     # The shortcuts of --fast, one by one
     from_counts: bool = AUTO  # start both embeddings from the text's bigram counts; --fast does in a short run
     full_softmax: bool = False  # with --fast, train on the logits of the whole vocabulary all the same
-    softmax_draw: Literal["frequency", "uniform"] = "frequency"  # how the sampled softmax of --fast draws its ids
+    softmax_draw: Literal["groups", "frequency", "uniform"] = "groups"  # how the sampled softmax of --fast draws ids
 
     if TYPE_CHECKING:  # train.py declares these
         fast: bool = False

@@ -142,10 +142,12 @@ class Machine:
         fits = 2 ** max(0, (tokens // args.context).bit_length() - 1)
         self.micro_batch = self.chips * min(args.micro_batch or fits, -(-args.batch // self.devices))
 
-    def my_share(self, numbers: np.ndarray) -> list[np.ndarray]:
-        """This process's share of some row numbers, a micro-batch at a time."""
-        mine = numbers[self.rank :: self.replicas]
-        return [mine[start : start + self.micro_batch] for start in range(0, len(mine), self.micro_batch)]
+    def my_share(self, numbers: np.ndarray, logits: int = 1) -> list[np.ndarray]:
+        """This process's share of some row numbers, a micro-batch at a time. A row may have this many `logits`."""
+        mine, size = numbers[self.rank :: self.replicas], self.micro_batch
+        if self.device.type == "cpu":  # it is faster when they fit in its cache
+            size = min(size, max(1, 2**22 // logits))
+        return [mine[start : start + size] for start in range(0, len(mine), size)]
 
     def micro_batches(self, batch: dict[str, Tensor]) -> list[dict[str, Tensor]]:
         """This process's rows of a batch, a micro-batch at a time. An entry that has no rows goes whole into each."""

@@ -6,11 +6,13 @@ The first estimate is high, so that what is chosen fits. The others are low, so 
 import contextlib
 import ctypes
 import math
+import mmap
 import os
 import sys
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
 import torch
 
 from model import LONG_ROW, Config
@@ -117,6 +119,12 @@ def prefer_memory_to_speed() -> None:
 def return_freed() -> None:
     """Loading and saving can make a second copy of the weights, and glibc would keep its memory for the whole run."""
     _glibc("malloc_trim", 0)
+
+
+def unmap_pages(tokens: np.ndarray) -> None:
+    """Each page of a mapped file that has been read counts as this process's memory, until it is handed back."""
+    if isinstance(tokens.base, mmap.mmap) and sys.platform != "win32":
+        tokens.base.madvise(mmap.MADV_DONTNEED)
 
 
 def _glibc(function: str, *arguments: int) -> None:

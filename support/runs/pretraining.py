@@ -15,7 +15,7 @@ from support.runs.checkpoint import Start
 from support.runs.run import Run
 
 _S = TypeVar("_S", bound=PretrainingSettings)
-_SHAPE = ("depth", "width", "heads", "kv_heads", "tied", "qk_norm")
+_SHAPE = ("depth", "width", "heads", "kv_heads", "head_size", "ffn_width", "tied", "qk_norm")
 
 
 def read_start(args: _S, last: Path | None) -> tuple[Start | None, _S]:
@@ -85,6 +85,7 @@ def can_build(args: PretrainingSettings, text: Corpus, machine: Machine) -> bool
 def new_run(args: _S, machine: Machine, text: Corpus, start: Start | None) -> Run[_S]:
     """The run, which says as it starts what followed from the flags."""
     run = Run(args, machine, start.tok if start else text.tokenizer, {"corpus": text.about}, start)
+    run.tokens = text.train
     if args.from_counts and not start:
         run.to_say.append("both embeddings start from the text's bigram counts, so the first loss is below ln V")
     follow = [flag(name) for name in ("width", "heads", "context", "batch", "steps") if name not in args.given]

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
@@ -53,6 +54,7 @@ class Run(Generic[_S]):
         self.steps_done = self.first_step
         self.to_say: list[str] = []  # what stands in for a formula in this run
         self.flops_saved = 0  # by that, for each token
+        self.tokens = np.empty(0)  # of a pretraining run: they are mapped from a file, and should not pile up in memory
         self._began = time.monotonic() - (resumed["time"] if resumed else 0)
         self._pending: list[tuple[int, dict[str, Tensor | float]]] = []
         self._latest: deque[dict[str, float]] = deque(maxlen=10)  # the numbers of the latest steps
@@ -142,6 +144,7 @@ class Run(Generic[_S]):
             self._flush()
 
     def _flush(self) -> None:
+        memory.unmap_pages(self.tokens)
         pending, self._pending = self._pending, []
         lines: list[Line] = []
         for step, numbers in pending:

@@ -1,8 +1,11 @@
-"""Start both embeddings from the text's bigram counts.
+"""Start both embeddings from counts of which tokens stand near which.
 
 A new block passes its input on unchanged, so a new model is a bigram model: a token's row of the input embedding,
 times the output embedding, gives the next token's logits. Gradient descent takes hundreds of steps to learn that
-much, and meets most rare tokens only once or twice on the way. Counting reads the whole text in a second.
+much, and meets most rare tokens only once or twice on the way. Counting reads the whole text in a second or two.
+
+Most channels say what follows a token. A sixth of them say in which passages it is at home. Those are the same in both
+embeddings, so attention has only to average them, and the names and the topic of a passage become likelier.
 """
 
 from collections.abc import Callable
@@ -15,10 +18,13 @@ from torch import Tensor
 
 from model import GPT
 
-_MOST = 2**23  # tokens counted, so that time and memory stay flat in the size of the corpus
+_BLOCKS, _BLOCK = 32, 2**18  # tokens are counted in this many stretches of this length, so that memory stays flat
+_PASSAGE = 256  # tokens
 
 
 class _Pairs(NamedTuple):
+    """A sparse matrix: the row, the column and the value of each entry."""
+
     first: Tensor
     second: Tensor
     times: Tensor
@@ -30,11 +36,16 @@ def start_from_counts(model: GPT, tokens: np.ndarray, seed: int) -> None:
     V, C = model.embed.weight.shape
     if model.unembed is None or C < 16 or len(tokens) < 3:  # one tied embedding cannot hold two different factors
         return
-    near, far = _count_pairs(tokens, V, distance=1), _count_pairs(tokens, V, distance=2)
+    if len(tokens) > _BLOCKS * _BLOCK:
+        tokens = np.concatenate([part[:_BLOCK] for part in np.array_split(tokens, _BLOCKS)])
+    rng = torch.Generator().manual_seed(seed)
+    near, far = _count(tokens[:-1], tokens[1:], V), _count(tokens[:-2], tokens[2:], V)
     seen = torch.zeros(V).index_add_(0, near.second, near.times)
     unigram = (seen + 0.5) / (seen + 0.5).sum()  # smoothed, so that every id is possible
-    inputs = _input_vectors(near, far, unigram, seen, C, torch.Generator().manual_seed(seed))
-    outputs = _output_vectors(near, inputs, unigram, seen)
+    topics = _topic_vectors(tokens, unigram, seen, C // 6, rng)
+    inputs = _input_vectors(near, far, unigram, seen, C - 1 - C // 6, rng)
+    outputs = _output_vectors(near, far, inputs, unigram, seen)
+    inputs, outputs = F.normalize(torch.cat([inputs, 0.5 * topics], 1)), torch.cat([9 * outputs, 5 * topics], 1)
     bias = _bias(inputs, outputs, unigram)
     # A Qwen3 has no biases, so channel 0 is a constant that carries this one. The last RMSNorm gives each vector the
     # length sqrt(C), which the constant and the rest share equally.
@@ -44,31 +55,41 @@ def start_from_counts(model: GPT, tokens: np.ndarray, seed: int) -> None:
 
 
 def _input_vectors(near: _Pairs, far: _Pairs, unigram: Tensor, seen: Tensor, C: int, rng: torch.Generator) -> Tensor:
-    """(V, C - 1) unit vectors, which are alike for tokens that are followed by the same tokens.
+    """(V, C) unit vectors, which are alike for tokens that are followed by the same tokens.
 
     Pointwise mutual information (PMI) says how much more often a pair occurs than by chance. The leading singular
-    vectors of that matrix are word vectors much like word2vec's, and power iteration finds them.
+    vectors of that matrix are word vectors much like word2vec's.
     """
-    V, products = len(unigram), []
+    V, matrices = len(unigram), []
     for weight, (first, second, times) in [(1.0, near), (0.7, far)]:
         chance = unigram[first] * unigram[second]
-        pmi = weight * (times / times.sum() / chance).log1p() * chance**0.3  # frequent pairs are better measured
-        products.append((_sparse(first, second, pmi, V), _sparse(second, first, pmi, V)))
-    basis = torch.randn(V, min(V, C), generator=rng)
-    for _ in range(3):
-        basis = torch.linalg.qr(sum(matrix(transpose(basis)) for matrix, transpose in products)).Q
-    vectors = F.pad(basis[:, 1:], (0, C - basis.size(1)))  # the first one says little more than how frequent a token is
-    noise = F.normalize(torch.randn(V, C - 1, generator=rng))  # keeps ids apart, above all those that never occur
-    return F.normalize(F.normalize(vectors) * (seen > 0)[:, None] + 0.1 * noise)
+        pmi = weight * (times / times.sum() / chance).log1p() * chance**0.1  # frequent pairs are better measured
+        matrices.append(_Pairs(first, second, pmi))
+    noise = F.normalize(torch.randn(V, C, generator=rng))  # keeps ids apart, above all those that never occur
+    return F.normalize(_singular_vectors(matrices, V, C, rng) * (seen > 0)[:, None] + 0.03 * noise)
 
 
-def _output_vectors(near: _Pairs, inputs: Tensor, unigram: Tensor, seen: Tensor) -> Tensor:
+def _topic_vectors(tokens: np.ndarray, unigram: Tensor, seen: Tensor, C: int, rng: torch.Generator) -> Tensor:
+    """(V, C) vectors, which are alike for tokens that occur in the same passages: latent semantic analysis."""
+    matrices = []
+    for start in range(0, len(tokens), _BLOCK):
+        block = tokens[start : start + _BLOCK]
+        places = np.flatnonzero(unigram.numpy()[block] < 1 / _PASSAGE)  # a token that is in every passage says nothing
+        ids, passages, times = _count(block[places], places // _PASSAGE, _BLOCK // _PASSAGE)
+        chance = unigram[ids] * _PASSAGE
+        matrices.append(_Pairs(ids, passages, (times / chance).log1p() * chance**0.25))
+    vectors = _singular_vectors(matrices, len(seen), C, rng)
+    return vectors * (seen / (seen + 10) / (1 + 2000 * unigram))[:, None]  # short for the rarest and the commonest
+
+
+def _output_vectors(near: _Pairs, far: _Pairs, inputs: Tensor, unigram: Tensor, seen: Tensor) -> Tensor:
     """Each points to the mean input vector of the tokens before it, whitened as in linear discriminant analysis."""
     V, C = inputs.shape
     centred = inputs - unigram @ inputs
     covariance = centred.T @ (centred * unigram[:, None]) + 0.02 / C * torch.eye(C)
-    directions = F.normalize(_sparse(near.second, near.first, near.times, V)(centred) @ covariance.inverse())
-    return 7.5 * directions * (seen / (seen + 5))[:, None]  # a token that was seldom seen gets a short one
+    one_back, two_back = (_product(second, first, times, V)(centred) for first, second, times in (near, far))
+    directions = F.normalize((one_back + 0.7 * two_back) @ covariance.inverse())
+    return directions * (seen / (seen + 5))[:, None]  # a token that was seldom seen gets a short one
 
 
 def _bias(inputs: Tensor, outputs: Tensor, unigram: Tensor) -> Tensor:
@@ -81,17 +102,25 @@ def _bias(inputs: Tensor, outputs: Tensor, unigram: Tensor) -> Tensor:
     return prior.log() - prior.log().mean()
 
 
-def _count_pairs(tokens: np.ndarray, vocab: int, distance: int) -> _Pairs:
-    """Each distinct pair of ids that lie `distance` apart, and its count. A long text is sampled evenly."""
-    stride = -(-len(tokens) // _MOST)
-    first = tokens[:-distance:stride].astype(np.min_scalar_type(vocab * vocab))
-    pairs, counts = np.unique(first * vocab + tokens[distance::stride].astype(first.dtype), return_counts=True)
-    ids = torch.from_numpy(pairs.astype(np.int64))
-    return _Pairs(ids // vocab, ids % vocab, torch.from_numpy(counts).float())
+def _count(first: np.ndarray, second: np.ndarray, size: int) -> _Pairs:
+    """Each distinct pair of first[i] and second[i], and its count. The second numbers are below `size`."""
+    kind = np.min_scalar_type((int(first.max(initial=0)) + 1) * size)
+    pairs, counts = np.unique(first.astype(kind) * size + second.astype(kind), return_counts=True)
+    return _Pairs(*(torch.from_numpy(part).int() for part in np.divmod(pairs, size)), torch.from_numpy(counts).float())
 
 
-def _sparse(rows: Tensor, columns: Tensor, values: Tensor, size: int) -> Callable[[Tensor], Tensor]:
-    """A function that multiplies by the square matrix with these entries. Each row is a weighted sum of rows of x."""
+def _singular_vectors(matrices: list[_Pairs], V: int, C: int, rng: torch.Generator) -> Tensor:
+    """(V, C): the leading singular vectors of the matrices side by side, by power iteration. Each row has length 1."""
+    columns = max(int(second.numpy().max(initial=0)) + 1 for _, second, _ in matrices)
+    products = [(_product(a, b, values, V), _product(b, a, values, columns)) for a, b, values in matrices]
+    basis = torch.randn(V, min(V, C + 1), generator=rng)
+    for _ in range(3):
+        basis = torch.linalg.qr(sum(matrix(transpose(basis)) for matrix, transpose in products)).Q
+    return F.normalize(F.pad(basis[:, 1:], (0, C + 1 - basis.size(1))))  # the first says little but how frequent it is
+
+
+def _product(rows: Tensor, columns: Tensor, values: Tensor, size: int) -> Callable[[Tensor], Tensor]:
+    """A function that multiplies by the matrix with these entries. Each of its `size` rows is a sum of rows of x."""
     rows, order = rows.sort(stable=True)
-    columns, values, starts = columns[order], values[order], torch.searchsorted(rows, torch.arange(size))
-    return lambda x: F.embedding_bag(columns, x.contiguous(), starts, mode="sum", per_sample_weights=values)
+    columns, values, starts = columns[order], values[order], torch.searchsorted(rows, torch.arange(size).int())
+    return lambda x: F.embedding_bag(columns, x.contiguous(), starts.int(), mode="sum", per_sample_weights=values)

@@ -35,15 +35,32 @@ def test_before_any_step_the_model_is_near_the_best_bigram_model():
 @pytest.mark.parametrize("distance", [1, 2])
 def test_the_pairs_against_a_counter(distance):
     tokens = np.random.default_rng(0).integers(69_990, 70_000, 500).astype(np.uint32)
-    first, second, times = (part.tolist() for part in bigram_start._count_pairs(tokens, 70_000, distance))
+    first, second, times = (
+        part.tolist() for part in bigram_start._count(tokens[:-distance], tokens[distance:], 70_000)
+    )
     assert dict(zip(zip(first, second, strict=True), times, strict=True)) == Counter(
         zip(tokens.tolist(), tokens[distance:].tolist(), strict=False)
     )
 
 
-def test_only_a_sample_of_a_long_text_is_counted(monkeypatch):
-    monkeypatch.setattr(bigram_start, "_MOST", 1000)
-    assert 500 < bigram_start._count_pairs(chain(60, 20_000), 60, 1).times.sum() <= 1000
+def test_only_a_few_stretches_of_a_long_text_are_counted(monkeypatch):
+    monkeypatch.setattr(bigram_start, "_BLOCK", 256)
+    tokens = chain(60, 32_000 - 1)
+    changed = np.where(np.arange(32_000) % 1000 < 256, tokens, 7).astype(np.uint16)
+    assert torch.equal(started(tokens).embed.weight, started(changed).embed.weight)
+    changed[31_000:] = 7
+    assert not torch.equal(started(tokens).embed.weight, started(changed).embed.weight)
+
+
+def test_a_token_makes_the_others_of_its_passages_likelier_even_if_they_never_stand_near():
+    """Each stretch of 512 tokens has the names of one of four casts, with three common words between any two."""
+    rng, places = np.random.default_rng(0), np.arange(2**16)
+    cast = rng.integers(4, size=128).repeat(512)
+    tokens = np.where(places % 4, rng.integers(8, size=2**16), 100 + 100 * cast + rng.integers(100, size=2**16))
+    model = started(tokens.astype(np.uint16), vocab=500)
+    logits = model(torch.arange(100, 500)[:, None])[0][:, 0, 100:].view(4, 100, 4, 100).mean((1, 3))
+    assert (logits - logits.mean(0)).argmax(1).tolist() == [0, 1, 2, 3]
+    assert logits.diag().mean() > logits.mean() + 0.05
 
 
 @pytest.mark.parametrize(("length", "width"), [(3, 32), (500, 128)])

@@ -8,13 +8,15 @@ positions, and then a feed-forward network works on each position alone. An outp
 logits, one number for each id, which a softmax makes into probabilities. It is exactly a Qwen3, or without QK-norm a
 Llama, so its weights run in transformers too.
 
+If you come from lessons/one_page.py: RoPE replaces its learned positions, RMSNorm its LayerNorm, and SwiGLU its ReLU,
+and all the heads are computed at once. docs/guide/00-from-one-page.md makes those changes one at a time.
+
 The file reads from the top down: the whole model, a block, and a block's parts. What only saves time comes last.
 Shapes: B rows, T positions, C the width, H heads, D the size of a head, V the size of the vocabulary.
 """
 
 from __future__ import annotations
 
-import copy
 import functools
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
@@ -173,7 +175,7 @@ class Attention(nn.Module):
         # Grouped-query attention (Ainslie et al. 2023, arXiv:2305.13245): several heads share their keys and values.
         if (group := q.size(1) // k.size(1)) > 1:
             k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-        fused = T >= LONG_ROW and self.may_fuse and can_fuse(k.size(2))  # never, once you have changed `attend`
+        fused = T >= LONG_ROW and self.may_fuse and can_fuse(k.size(2))  # not if `attend` gives another result
         y = attend_fused(q, k, v, mask) if fused else attend(q, k, v, mask)
         return self.out(y.transpose(1, 2).reshape(B, T, -1))  # the heads side by side, and back to (B, T, C)
 
@@ -276,8 +278,8 @@ class Cache:
 
     def select(self, rows: list[int]) -> Cache:
         """A new cache with these rows. By repeating a row, several texts go on from a prompt that was read once."""
-        new = copy.copy(self)
-        new.k, new.v = self.k[rows], self.v[rows]
+        new = Cache()
+        new.k, new.v, new.length = self.k[rows], self.v[rows], self.length
         return new
 
 

@@ -9,8 +9,6 @@ size. An SVD would be slow, but a few matrix products come close enough.
 Muon is for the matrices inside the blocks. train.make_optimizer gives the embeddings and RMSNorm weights to AdamW.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any

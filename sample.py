@@ -141,7 +141,7 @@ def generate(
     points: Tensor | None = None,  # (B, max_tokens) the random points for `draw`, if the caller has its own
     past: Past | None = None,  # for a single prompt
 ) -> Iterator[list[int | None]]:
-    """Yield the next id of each prompt. An id in `stop` is a row's last, and after it that row yields None."""
+    """Yield the next id of each prompt, in three steps. An id in `stop` is a row's last: then that row yields None."""
     context, rng = model.config.context, torch.Generator()
     rng.seed() if how.seed is None else rng.manual_seed(how.seed)
     model.eval()
@@ -152,16 +152,19 @@ def generate(
             texts = [text if goes else text[-1:] for text, goes in zip(texts, going, strict=True)]
             texts = [text if len(text) <= context else forget(text, context) for text in texts]
             x, segments, cache = prefill(model, texts, past)
-        logits = model.logits(model.states(x, segments, cache)[:, -1]).float()  # (B, V), from only the newest ids
+        logits = model.logits(
+            model.states(x, segments, cache)[:, -1]
+        ).float()  # 1. predict: (B, V), from the newest ids
         if how.repetition_penalty != 1:
             logits = penalize(logits, pad_left(texts, x.device)[0], how.repetition_penalty)
         if count < how.min_tokens:
             logits[:, list(stop)] = -torch.inf
-        x = draw(logits, how, torch.rand(len(texts), 1, generator=rng) if points is None else points[:, count, None])
+        at = torch.rand(len(texts), 1, generator=rng) if points is None else points[:, count, None]
+        x = draw(logits, how, at)  # 2. draw an id for each row
 
         tokens = [token if goes else None for token, goes in zip(x[:, 0].tolist(), going, strict=True)]
         for text, token in zip(texts, tokens, strict=True):
-            text += [] if token is None else [token]
+            text += [] if token is None else [token]  # 3. append it, and ask again
         going = [token is not None and token not in stop for token in tokens]
         yield tokens
         if not any(going):
@@ -194,8 +197,8 @@ def stream(
     model: GPT, tok: Tokenizer, prompt: Ids, how: Sampling, samples: int = 1, lead: str = "", past: Past | None = None
 ) -> Iterator[str]:
     """The first sample's text as it comes, then the others whole, each after `lead`. A special token ends one."""
-    forget = functools.partial(fit_context, tok)
-    steps = generate(model, [prompt] * samples, how, set(tok.markers.values()), forget, past=past)
+    stop, forget = set(tok.markers.values()), functools.partial(fit_context, tok)
+    steps = generate(model, [prompt] * samples, how, stop, forget, past=past)
     return sampling.as_text(steps, tok, prompt, samples, lead)
 
 
@@ -245,8 +248,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     model, tok, default_prompt, args = sampling.read_inputs(args, machine)  # loads --ckpt, and fills in --chat
     args = args.unless_given(temperature=0.3 if args.chat else args.temperature)
     for name, layer in (int8.layers(model) if args.int8 else {}).items():
-        parent, _, child = name.rpartition(".")
-        setattr(model.get_submodule(parent), child, layer)
+        model.set_submodule(name, layer)
 
     system = [{"role": "system", "content": args.system}] if args.system else []
     if args.prompts:

@@ -239,15 +239,8 @@ def show_replies(model: GPT, inputs: Inputs, run: Run[AnySettings]) -> None:
 #     replayed   0                          0        0   0  0   0       0             1   1   1     0        0
 def with_replay(train: Rows, model: GPT, chats: list[Chat], run: Run[AnySettings]) -> Rows:
     """Rows that each end in some of the model's own chats. Those are saved with the run, for --resume."""
-    if "replayed" not in run.for_resuming:
-        model.to(run.machine.device)
-        with run.machine.autocast():
-            own = run.machine.on_rank_zero(lambda: write_own_chats(model, run.tok, chats, run.args))
-        run.for_resuming["replayed"] = own
-    if not run.args.lr_embed:  # embeddings that do not learn need no gradient and no optimizer state
-        for embedding in (model.embed, model.unembed or model.embed):
-            embedding.requires_grad_(False)
-    own = run.for_resuming["replayed"]
+    own = run.remembered("replayed", lambda: write_own_chats(model.to(run.machine.device), run.tok, chats, run.args))
+    fine_tuning.spare_embeddings(model, run.args)
     return Rows(train.size, lambda numbers: replay.appended(train.take(numbers), numbers, own, run.args))
 
 

@@ -9,7 +9,7 @@ special tokens, stand for no text at all. They give it structure, and the chat t
 
     <|endoftext|><|user|>hi<|end|><|assistant|>Hello!<|end|>
 
-The sentencepiece library does the merging. Read `encode`, `decoder` and `render`: the rest only sets it up.
+The sentencepiece library does the merging, which lessons/bpe.py does by hand. Read `encode`, `decoder` and `render`.
 """
 
 from __future__ import annotations

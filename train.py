@@ -2,6 +2,7 @@
 
     python train.py                                        # on Python's own library
     python train.py --text my_books/ --minutes 10 --fast   # on your files, for about that long
+    python train.py --optimizer adamw                      # with the optimizer of lessons/one_page.py
     python train.py --resume                               # go on after Ctrl-C or a crash
 
 Cut the text into rows of tokens. Take a batch of rows, measure how surprised the model is by each next token, and move
@@ -216,7 +217,7 @@ def fit(
     loss: Callable[..., dict[str, Tensor]] = next_token_loss,
     also_validate: Callable[[], dict[str, float]] = dict,  # more numbers to log beside each validation loss
 ) -> None:
-    """The training loop. Later stages run it too, with their own rows and their own loss."""
+    """Every stage's loop. Steps 1 to 3 are those of lessons/one_page.py; `machine` and `run` only drive and record."""
     args, machine = run.args, run.machine
     model.checkpoint_activations = args.checkpoint_activations
     loss = machine.prepare(model, loss, args)  # moves the model to the device, and compiles the loss for --compile
@@ -303,7 +304,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     pretrain(args, last, Machine(args.device, args.dtype))
 
 
-# ---- Appendix: the rules behind AUTO. `fill` sets only what is still AUTO, so a flag that you give always wins.
+# ---- Appendix: the rules behind AUTO. `fill` leaves alone a flag that you gave. extras/compare.py varies just one.
 #     --depth 2:  width 128, 2 heads,  context 128, 1 million tokens in batches of 8 rows
 #     --depth 12: width 768, 12 heads, context 768, 2.5 billion tokens in batches of 256, if the text is that long
 def derive(args: Settings, text_tokens: int, devices: int = 1, imported: bool = False, device: str = "cpu") -> Settings:
@@ -369,7 +370,7 @@ def plan_minutes(
         watch = Stopwatch(trial, machine, text.tokenizer)
         train_on(text, build_model(trial, text, start, machine), watch)
         tokens = 0.97 * watch.steps_left() * trial.batch * trial.context - len(text.val)
-        return filled(replace(args, depth=trial.depth, tokens=max(1.0, tokens), **kept))
+        return filled(replace(args, depth=trial.depth, ffn_width=trial.ffn_width, tokens=max(1.0, tokens), **kept))
 
     best = filled(replace(args, depth=args.depth or 2, tokens=1e6 * (args.minutes or 0)))  # a first guess
     best = timed(replace(best, compile=False))  # compiling takes a minute for each shape

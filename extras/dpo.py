@@ -33,6 +33,7 @@ from extras import lora
 from extras.shared import post_training, reply_batches
 from extras.shared.post_training import Pair
 from model import GPT
+from support import chats
 from support.cli.console import progress, run_script
 from support.cli.settings import AUTO, Amount, Count, FineTuningSettings, Fraction, Paths, Positive, Ratio
 from support.demo import arithmetic
@@ -159,8 +160,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     machine = Machine(args.device, args.dtype)
     start = fine_tuning.read_start(args, last, from_base=bool(args.rank))
     args = fine_tuning.check_replay(args, start)
-    pairs, val_pairs = post_training.read_pairs(args.pairs, args, start, machine)
-    pairs = pairs or _word_problem_pairs()
+    found, val_pairs = fine_tuning.read_splits(chats.read_pairs, args.pairs or [], args, start, machine)
+    pairs = [pair for some in found for pair in some] or _word_problem_pairs()
     sources = post_training.check_sources(pairs, args.pairs, [args.base], args, start)
     train, val, args = post_training.split_pairs(pairs, val_pairs, args, start, machine)
     args = derive(args, len(train), start.model.config.width, machine.devices, start.tok.imported)
@@ -182,10 +183,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     def also_validate() -> dict[str, float]:
         return post_training.validate(model, val_rows, dpo_loss, run) | outcome.general_loss()
 
-    chosen = (
-        sft.chat_rows([post_training.whole(pair.prompt, pair.chosen) for pair in val], args.context) if val else None
-    )
-    fit(model, rows, chosen, run, loss=dpo_loss, also_validate=also_validate)
+    chosen = [np.concatenate([[pair.prompt, [0] * len(pair.prompt)], pair.chosen], 1) for pair in val]  # as chats
+    fit(model, rows, sft.chat_rows(chosen, args.context) if val else None, run, dpo_loss, also_validate)
     outcome.show()
 
 

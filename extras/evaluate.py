@@ -209,8 +209,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         longer = checkpoint.resized(model, context=context) if context > model.config.context else model
     for one in {model.to(machine.device), longer.to(machine.device)}:
         for name, layer in (int8.layers(one) if args.int8 else {}).items():
-            parent, _, child = name.rpartition(".")
-            setattr(one.get_submodule(parent), child, layer)
+            one.set_submodule(name, layer)
 
     if args.text is not None:
         about = content.get("corpus", {})

@@ -5,6 +5,7 @@
 
 It needs only PyTorch, and takes about a minute. Read it from top to bottom: text, model, training, writing.
 The comments give each tensor's shape: B rows of text, T positions in a row, and C numbers at each position.
+Afterwards, docs/guide/00-from-one-page.md leads from here to model.py, one small change at a time.
 """
 
 import math
@@ -23,6 +24,7 @@ DEPTH = 2  # how many blocks the model has
 BATCH = 16  # B: how many rows of text it learns from in a step
 STEPS = 1500  # how many times the weights are improved
 LEARNING_RATE = 0.003  # about how far a weight may move in a step
+TEMPERATURE = 0.7  # in writing, a lower one favours the likely characters
 SEED = 0  # decides every random choice, so that a run can be repeated
 
 
@@ -150,7 +152,7 @@ def generate(model: GPT, ids: list[int], count: int) -> list[int]:
     """Draw one character by the model's probabilities, add it to the text, and ask again."""
     for _ in range(count):
         logits = model(torch.tensor([ids[-CONTEXT:]]))[0, -1]  # the prediction at the last position
-        probabilities = (logits / 0.7).softmax(-1)  # a temperature below 1 favours the likely characters
+        probabilities = (logits / TEMPERATURE).softmax(-1)
         ids = ids + [int(torch.multinomial(probabilities, 1))]
     return ids
 

@@ -259,6 +259,14 @@ def planned(text_tokens, *flags):
     return args, gpt.Config(32_768, args.context, args.depth, args.width, args.heads)
 
 
+def test_only_a_short_fast_run_narrows_the_feed_forward_network_and_the_flags_reach_the_model():
+    for flags, width in [([], 0), (["--from-counts"], 0), (["--fast"], 192), (["--fast", "--tokens", 3e7], 0)]:
+        assert planned(10**8, *flags)[0].ffn_width == width
+    pretrain("--steps", 1, "--head-size", 6, "--ffn-width", 10)
+    found = weights()
+    assert len(found["blocks.0.attn.q_norm.weight"]) == 6 and len(found["blocks.0.ffn.up.weight"]) == 10
+
+
 def test_the_figures_beside_the_settings_are_the_default_runs():
     args, source = train.derive(Settings(), 2_700_000), Path(train.__file__).read_text(encoding="utf-8")
     figures = dict(re.findall(r"(?m)^    (\w+): \w+ = AUTO  # .* \(([\d.,]+)\)$", source))

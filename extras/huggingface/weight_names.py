@@ -99,17 +99,15 @@ def sentencepiece(tok: Tokenizer) -> Any:
     parse = need("sentencepiece.sentencepiece_model_pb2").ModelProto.FromString
     proto = parse(base64.b64decode(tok.spec["sentencepiece"]))
     normalizer, trainer = proto.normalizer_spec, proto.trainer_spec
+    is_unigram = trainer.model_type == trainer.UNIGRAM
+    defined = {p.piece for p in proto.pieces if p.type in (p.USER_DEFINED, p.UNUSED)}
     odd = {
         "normalises text": normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces,
         "has no byte fallback": not trainer.byte_fallback,
-        "is a unigram model, whose ties other runtimes break in other ways (train with --tokenizer bpe)": (
-            trainer.model_type == trainer.UNIGRAM
-        ),
+        "is a unigram model, whose ties other runtimes break otherwise (train with --tokenizer bpe)": is_unigram,
         "is a word model": trainer.model_type == trainer.WORD,
         "puts spaces after words": trainer.treat_whitespace_as_suffix or not normalizer.escape_whitespaces,
-        "has user-defined pieces": any(
-            p.type in (p.USER_DEFINED, p.UNUSED) and p.piece not in tok.markers for p in proto.pieces
-        ),
+        "has user-defined pieces": not defined.issubset(tok.markers),
     }
     if reasons := [reason for reason, holds in odd.items() if holds]:
         raise UserError(f"this tokenizer cannot be exported exactly: it {' and '.join(reasons)}")

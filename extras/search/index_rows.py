@@ -14,16 +14,10 @@ from support.files import converting, tables
 from support.files.skip_report import SkipReport, check_lost
 
 _FIELD = re.compile(r"\{([^{}]+)\}")
-_PAIRS = [
-    ("question", "answer"),
-    ("questions", "answers"),
-    ("q", "a"),
-    ("prompt", "response"),
-    ("prompt", "completion"),
-]
+_PAIRS = [("question", "answer"), ("questions", "answers"), ("q", "a")]
+_PAIRS += [("prompt", "response"), ("prompt", "completion")]
 _USUAL = ["{text}", *(f"{{{question}}} {{{answer}}}" for question, answer in _PAIRS)]  # templates, if none is given
 _ADVICE = "name the ones to embed with --columns or --template, or save a table with a question and an answer column"
-_MARKUP = (".xml", ".rtf", ".ipynb")
 
 
 class Row(NamedTuple):
@@ -56,7 +50,7 @@ def read(name: str, args: Namespace) -> tuple[list[Row], dict[Path, str]]:
     for path, *_ in found.sources:
         kind, digest = converting.format_of(path), files.digest(path)
         try:
-            if kind in _MARKUP:
+            if kind in converting.MARKUP:
                 raise converting.NoText(f"{path} is mostly markup: export it as Markdown, DOCX or plain text")
             if kind in tables.SUFFIXES or (not is_folder and (args.columns or args.template)):
                 some = _table(path, _templates(args) or _USUAL, args.encoding, found.report)

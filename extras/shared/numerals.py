@@ -7,10 +7,7 @@ from fractions import Fraction
 _MARK = re.compile(r"\\boxed\s*\{((?:[^{}]|\{[^{}]*\})*)\}|####(?! [A-Z\d][a-z.] ?[A-Za-z].*\n)\s*(.+)")
 
 _RESPELLINGS = [  # in this order
-    (
-        r"\\?[$%]|[£€¥₹₩]|\\[,!()\[\]]|\^\{?\\circ\}?|<<[^<>]*>>|(?<!\d)\*\*|\*\*(?![ (]?\d)",
-        "",
-    ),  # signs of units, and markup
+    (r"\\?[$%]|[£€¥₹₩]|\\[,!()\[\]]|\^\{?\\circ\}?|<<[^<>]*>>|(?<!\d)\*\*|\*\*(?![ (]?\d)", ""),  # units, and markup
     (r"\\(?:text|math)\w*\{([^{}]*)\}", r" \1 "),
     (r"\b(?:[cmk]?m|ft|in) ?\^\{?[23]\}?", "units"),  # the 2 of m^2 is not an answer
     (r"\{,\}|(?<=\d)['’](?=\d)", ","),

@@ -57,13 +57,6 @@ class Task(NamedTuple):
     example: sft.Example  # the prompt with that answer, for the validation loss
 
 
-def read_pairs(
-    names: list[str] | None, args: FineTuningSettings, start: Start, machine: Machine
-) -> tuple[_ChatPairs, _ChatPairs]:
-    found, val = fine_tuning.read_splits(chats.read_pairs, names or [], args, start, machine)
-    return [pair for some in found for pair in some], val
-
-
 def read_tasks(
     names: list[str] | None, system: str | None, args: FineTuningSettings, start: Start, machine: Machine
 ) -> tuple[_ChatTasks, _ChatTasks]:
@@ -82,10 +75,8 @@ def check_sources(
     data: object, names: list[str] | None, paths: list[str | None], args: FineTuningSettings, start: Start
 ) -> list[str]:
     """A digest of the data, which `names` were read for, and of each further file. A resumed run must find the same."""
-    sources = [
-        fine_tuning.digest(data),
-        *(files.digest(fine_tuning.still_there(path)) if path else "" for path in paths),
-    ]
+    sources = [fine_tuning.digest(data)]
+    sources += [files.digest(fine_tuning.still_there(path)) if path else "" for path in paths]
     fine_tuning.check_sources(sources, [names[0] if names else "the default data", *map(str, paths)], args, start)
     return sources
 
@@ -135,10 +126,6 @@ def _fitting(
 
 def _question(prompt: Chat) -> str:
     return next((turn["content"] for turn in reversed(prompt) if turn["role"] == "user"), "")
-
-
-def whole(prompt: list[int], rest: sft.Example) -> sft.Example:
-    return np.concatenate([[prompt, [0] * len(prompt)], rest], 1)
 
 
 def split_pairs(
@@ -210,12 +197,7 @@ def with_replay(rows: Rows, model: GPT, questions: list[str], run: Run[Any]) -> 
     Only a reply's first sentence counts. That is where a fact is given, and what follows it is left free to change.
     """
     tok, asked = run.tok, [[{"role": "user", "content": question}] for question in questions]
-    if "replayed" not in run.for_resuming:
-        with run.machine.autocast():
-            run.for_resuming["replayed"] = run.machine.on_rank_zero(
-                lambda: sft.write_own_chats(model, tok, asked, run.args)
-            )
-    own = dict(run.for_resuming["replayed"])
+    own = dict(run.remembered("replayed", lambda: sft.write_own_chats(model, tok, asked, run.args)))
     is_end = torch.tensor([piece.rstrip(b" ").endswith((b".", b"!", b"\n")) for piece in tok.token_bytes])
     in_reply = own["replayed"].roll(1, 1)  # "replayed" marks the position before each token of the reply
     own["replayed"] = own["replayed"] & ((is_end[own["x"]] & in_reply).cumsum(1) == 0)
@@ -241,17 +223,13 @@ class BeforeAndAfter:
     def __init__(self, model: GPT, run: Run[_S], prompts: list[list[int]], questions: list[str]) -> None:
         self._model, self._run, tok = model, run, run.tok
         general = [[{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in _GENERAL]
-        self._rows = sft.chat_rows(
-            sft.fitting(sft.render(general, tok), model.config.context), min(256, model.config.context)
-        )
+        context = min(256, model.config.context)
+        self._rows = sft.chat_rows(sft.fitting(sft.render(general, tok), context), context)
         self._prompts = [*prompts[:3], tok.render(general[0][:1], prompt=True)[0]]
         self._questions = [*questions[:3], _GENERAL[0][0]]
         run.machine.place(model, run.args.plain)
-        if not run.args.lr_embed:  # embeddings that do not learn need no gradient and no optimizer state
-            for embedding in (model.embed, model.unembed or model.embed):
-                embedding.requires_grad_(False)
-        if "replies" not in run.for_resuming:
-            run.for_resuming["replies"] = self._replies()
+        fine_tuning.spare_embeddings(model, run.args)
+        self._before = run.remembered("replies", self._replies)
 
     def _replies(self) -> list[str]:
         tok, greedy = self._run.tok, sample.Sampling(max_tokens=48, temperature=0)
@@ -265,7 +243,7 @@ class BeforeAndAfter:
 
     def show(self) -> None:
         run = self._run
-        for question, before, after in zip(self._questions, run.for_resuming["replies"], self._replies(), strict=True):
+        for question, before, after in zip(self._questions, self._before, self._replies(), strict=True):
             show(f"\nheld out: {one_line(question)}\nbefore:   {before}\nafter:    {after}")
         if self._rows.size:
             first, last = run.first["general_loss"], run.last_validation["general_loss"]

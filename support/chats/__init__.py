@@ -83,9 +83,7 @@ def _read(
             raise UserError(f"{report.place}: {error}") from None
     report.print(f"{name}: {len(found):,} {kind}{'s' * (len(found) != 1)}")
     if not found:
-        raise UserError(
-            unknown[0] if unknown else f"{name} holds no {kind} to learn from: see above for what was left out"
-        )
+        raise UserError(unknown[0] if unknown else f"{name} holds no {kind} to learn from: see what was left out")
     lost = report.lost.total()
     what = f"{lost:,} of the {lost + len(found):,} rows in {name} cannot be used"
     check_lost(lost, lost + len(found), what, "Repair or remove the rows that are listed above as skipped", allow_skips)
@@ -113,9 +111,8 @@ def _rows(file: Path, encoding: str | None, columns: Columns, kind: str) -> Iter
         with files.open_text(file, encoding) as text:
             lines = [(f"{file}, line {i}", line.strip()) for i, line in enumerate(text, 1) if line.strip()]
         first = lines[0][1] if lines else ""
-        if not (
-            re.match(r'[\[{]\s*($|[{"])', first) or layouts.fits(re.split(r"\s*[,;\t|]\s*", first.lower()), [], "chat")
-        ):
+        is_table = layouts.fits(re.split(r"\s*[,;\t|]\s*", first.lower()), [], "chat")
+        if not (is_table or re.match(r'[\[{]\s*($|[{"])', first)):
             return [(place, {"prompt": line}) for place, line in lines]  # it is not JSON or a table under another name
     return tables.rows(file, lambda keys: layouts.fits(keys, columns, kind), layouts.wanted(columns), encoding)
 

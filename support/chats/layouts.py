@@ -63,9 +63,8 @@ def fits(keys: Collection[str], columns: Columns, kind: str) -> bool:
 
 
 def wanted(columns: Columns) -> str:
-    return (
-        " and ".join(columns) or "messages, instruction/output, prompt/completion, question/answer or chosen/rejected"
-    )
+    usual = "messages, instruction/output, prompt/completion, question/answer or chosen/rejected"
+    return " and ".join(columns) or usual
 
 
 def advice(keys: Collection[str], kind: str) -> str:
@@ -87,9 +86,8 @@ def unnest(row: Any, columns: Columns, kind: str, place: str) -> Iterator[dict[s
         keys = ", ".join(row)[:200] or "(none)"
         raise tables.NoSuchColumns(f"{place}: this row has the keys {keys}, and not {wanted(columns)}", row)
     for inner in row.pop(lists[0]) if lists else []:
-        yield from unnest(
-            row | (tables.lower(inner) if isinstance(inner, dict) else {"messages": inner}), columns, kind, place
-        )
+        fields = tables.lower(inner) if isinstance(inner, dict) else {"messages": inner}
+        yield from unnest(row | fields, columns, kind, place)
 
 
 def conversation(row: dict[str, Any], columns: Columns, system: str, report: RowReport) -> list[Turn]:

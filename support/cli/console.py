@@ -104,9 +104,7 @@ def run_script(main: Callable[[], object]) -> None:
         message = explain(error)
         if message is None or sys.flags.dev_mode:
             raise
-        if (
-            not is_rank_zero()
-        ):  # the first process has most likely met the same error: let it speak, and torchrun end us
+        if not is_rank_zero():  # the first process has most likely met it too: let that speak, and torchrun end us
             time.sleep(10)
             os.environ["RANK"] = "0"  # it has not, so this process speaks
         note(f"error: {message}")

@@ -12,12 +12,13 @@ from tokenizer import Chat
 
 _QUOTES = '"""'
 _COMMAND = re.compile(r"(/[A-Za-z?]+)(?:\s+(.*))?", re.DOTALL)  # a path such as /usr/bin/env is not one
-_HELP = '''/undo          take back the last message and its reply
+_END = "Ctrl-Z then Enter" if sys.platform == "win32" else "Ctrl-D"
+_HELP = f'''/undo          take back the last message and its reply
 /reset         forget the conversation, and keep the system text
 /system TEXT   set the system text; /system alone removes it
 /help          show this
 """            on a line of its own, begins a message of several lines, and ends it. A paste is one message too
-Ctrl-C stops a reply, and {end} ends the chat.'''
+Ctrl-C stops a reply, and {_END} ends the chat.'''
 
 
 def messages(chat: Chat | None = None) -> Iterator[str]:
@@ -28,7 +29,7 @@ def messages(chat: Chat | None = None) -> Iterator[str]:
     if terminal:
         with contextlib.suppress(ImportError):  # Windows has none, and its console does this by itself
             import readline  # noqa: F401  (importing it gives input() a history and arrow keys)
-        note(f"Type a message. /help lists the commands, and {_end_key()} ends the chat.")
+        note(f"Type a message. /help lists the commands, and {_END} ends the chat.")
     while (lines := _entry(terminal)) is not None:
         quoted = lines[0].strip() == _QUOTES
         text = lines[0].strip() if len(lines) == 1 and not quoted else _joined(lines[1:] if quoted else lines)
@@ -82,10 +83,6 @@ def _is_waiting(seconds: float) -> bool:
     return bool(select.select([sys.stdin], [], [], seconds)[0])
 
 
-def _end_key() -> str:
-    return "Ctrl-Z then Enter" if sys.platform == "win32" else "Ctrl-D"
-
-
 def _turns(chat: Chat) -> Chat:
     """All but the system text."""
     return chat[1:] if chat and chat[0]["role"] == "system" else chat[:]
@@ -96,7 +93,7 @@ def _obey(command: str, text: str, chat: Chat, first_turns: int) -> str | None:
     turns = _turns(chat)
     system = chat[: len(chat) - len(turns)]
     if command in ("/help", "/?"):
-        note(_HELP.format(end=_end_key()))
+        note(_HELP)
     elif command == "/system":
         chat[:] = [{"role": "system", "content": text}, *turns] if text else turns
         return "(the system text is set)" if text else "(the system text is removed)"
@@ -118,7 +115,7 @@ def _obey(command: str, text: str, chat: Chat, first_turns: int) -> str | None:
 def whole_input() -> str:
     _check_open()
     if sys.stdin.isatty():
-        note(f"Type or paste the prompt, and end it with {_end_key()} on a new line.")
+        note(f"Type or paste the prompt, and end it with {_END} on a new line.")
     if not (text := sys.stdin.read().removeprefix("\ufeff").replace("\r\n", "\n")).strip():
         raise UserError("--stdin found no text on standard input: pipe some in, or leave the flag out")
     return text

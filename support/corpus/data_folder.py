@@ -114,7 +114,8 @@ def build(data: Path, plan: dict[str, Any], texts: Texts, tok: Tokenizer | None)
     if tok is None:
         size = recipe["vocab"] or vocabulary.default_size(found.size, plan["largest_vocab"])
         about["learned"] = [recipe["tokenizer"], size]
-        tok = vocabulary.learn(found.sample, *about["learned"])
+        if len(tok := Tokenizer.train(found.sample, size, recipe["tokenizer"])) != size:
+            note(f"the vocabulary has {len(tok):,} ids, the nearest to {size:,} that this text allows")
     about |= {"bytes": found.size, "opening": tokenizing.opening(found), "tokenizer": vocabulary.fingerprint(tok)}
     about.setdefault("chat", tok.spec["chat"])
     about["probe"] = tok.encode(vocabulary.PROBE)

@@ -14,7 +14,6 @@ _PASSAGE = 1000  # characters: a passage has between one and two times as many, 
 _CUT = re.compile(r"(?<=\S) ")  # no piece spans the start of a word, so a cut here does not change the ids
 _SEPARATOR = re.compile(r"^[ \t]*<\|endoftext\|>[ \t]*(?:\n|\Z)|<\|endoftext\|>\n?", re.MULTILINE)
 _SPECIAL = re.compile(r"<(?:\|\w+\||/s|(?:start|end)_of_turn)>")  # <|im_end|>, </s> and <end_of_turn>
-_MARKUP = (".xml", ".rtf", ".ipynb")
 _BLOCK = 1 << 18
 
 
@@ -79,7 +78,7 @@ def _blocks(source: files.Source, reading: dict[str, Any], report: SkipReport) -
 
 def _plain(path: Path, kind: str, reading: dict[str, Any], report: SkipReport) -> Iterator[str | None]:
     start = decoding.head(path)
-    if kind in _MARKUP or re.match(r"\s*\{\\rtf", start):
+    if kind in converting.MARKUP or re.match(r"\s*\{\\rtf", start):
         report.count("files that are read as source, with their markup (export them as text to leave it out)", path)
     elif kind != ".json" and re.match(r'\{\s*"\w+"\s*:.*(\}\s*\n\{"|\}?\s*\Z)', start):
         report.count("files that look like JSON Lines, but are read as plain text (rename them to .jsonl)", path)
@@ -88,9 +87,7 @@ def _plain(path: Path, kind: str, reading: dict[str, Any], report: SkipReport) -
     with files.open_text(path, reading.get("encoding")) as file:
         while block := file.read(_BLOCK):
             block += file.readline(_BLOCK)
-            while (
-                "<" in block[-12:] and not block.endswith("\n") and len(block) < 3 * _BLOCK and (more := file.read(1))
-            ):
+            while "<" in block[-12:] and block[-1] != "\n" and len(block) < 3 * _BLOCK and (more := file.read(1)):
                 block += more  # so as not to cut an <|endoftext|> in two
             yield block
     yield None

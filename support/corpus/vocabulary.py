@@ -26,13 +26,6 @@ def default_size(text_bytes: int, largest: int) -> int:
     return int(min(32_768, max(512, 2 ** round(math.log2(min(largest, 2.5 * math.sqrt(text_bytes)))))))
 
 
-def learn(sample: list[str], kind: str, size: int) -> Tokenizer:
-    tok = Tokenizer.train(sample, size, kind)
-    if len(tok) != size:
-        note(f"the vocabulary has {len(tok):,} ids, the nearest to {size:,} that this text allows")
-    return tok
-
-
 def fingerprint(tok: Tokenizer) -> str:
     """Of what decides the ids. The chat template does not, so a user may edit it."""
     return files.digest_of(tok.spec | {"chat": None})

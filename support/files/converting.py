@@ -19,6 +19,7 @@ LIBRARIES = {  # for each format, the modules that it needs
     ".epub": ("pypandoc", "markdownify", "html5lib"),
     ".html": ("markdownify", "html5lib"),
 }
+MARKUP = (".xml", ".rtf", ".ipynb")  # text files that are mostly markup, which no library here takes out
 PACKAGES = {"pypandoc": "pypandoc-binary"}  # where pip has another name
 
 _HIDDEN_STYLE = r"(display\s*:\s*none|visibility\s*:\s*hidden)"

@@ -85,9 +85,9 @@ def digest(path: Path) -> str:
     return sha.hexdigest()[:32]
 
 
-def digest_of(value: object) -> str:
+def digest_of(value: object, digits: int = 32) -> str:
     """The same for anything that JSON can hold."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:digits]
 
 
 def is_ours(path: Path) -> bool:

@@ -16,9 +16,7 @@ from support.files.skip_report import SkipReport, listing
 
 _BINARY_TABLES = (".parquet", ".arrow", ".xlsx")
 TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", *_BINARY_TABLES)
-_SPLIT = re.compile(
-    r"(?i)(?<![a-z])((?P<train>train(ing)?)|(?P<test>test(ing)?)|val|valid|validation|dev|eval)(?![a-z])"
-)
+_SPLIT = re.compile(r"(?i)(?<![a-z])((?P<train>train(ing)?)|(?P<test>test(ing)?)|val(id|idation)?|dev|eval)(?![a-z])")
 _HIDDEN_ON_WINDOWS = ("desktop.ini", "thumbs.db")
 _ARCHIVES = (".zip", ".tar", ".tgz", ".txz", ".tbz2", ".7z", ".rar")
 _WITHOUT_TEXT = (  # pictures, sound, film, fonts, compiled code and weights: skipping these loses nothing

@@ -116,10 +116,9 @@ def _json_values(text: str, path: Path, line: int, fits: Fits) -> Iterator[Row]:
                 _check_nesting(value, 1)
         except json.JSONDecodeError as error:
             line += text.count("\n", counted, min(error.pos, len(text.rstrip())))
-            is_python = text.startswith("'", error.pos)
-            advice = (
-                "this is how Python prints a row: write it with json.dumps" if is_python else "fix or remove this row"
-            )
+            advice = "fix or remove this row"
+            if text.startswith("'", error.pos):
+                advice = "this is how Python prints a row: write it with json.dumps"
             raise UserError(f"{path}, line {line}: broken JSON ({error.msg}): {advice}") from None
         except RecursionError:
             raise UserError(f"{path}, line {line}: JSON is limited to {MAX_NESTING} levels of nesting") from None

@@ -95,9 +95,7 @@ class Machine:
     def check(self, config: Config, batch: int | None) -> None:
         """Refuse sizes that cannot be shared out."""
         if batch and batch < self.replicas:
-            raise UserError(
-                f"a batch of {batch} rows cannot feed {self.replicas} processes: start fewer, or raise --batch"
-            )
+            raise UserError(f"a batch of {batch} rows cannot feed {self.replicas} processes: raise --batch")
 
     @property
     def devices(self) -> int:
@@ -177,9 +175,7 @@ class Machine:
     def finish_gradients(self, optimizer: torch.optim.Optimizer, logged: dict[str, Tensor]) -> None:
         """Add up the gradients and the logged numbers of all the processes, and undo the scaling of float16."""
         weights = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-        if (
-            self.replicas > 1
-        ):  # this is data parallelism: each has learned from its own rows, and all make the same update
+        if self.replicas > 1:  # data parallelism: each has learned from its own rows, and all make the same update
             for p in weights:
                 p.grad = torch.zeros_like(p) if p.grad is None else p.grad
             tensors = [*(p.grad for p in weights), *logged.values()]

@@ -164,7 +164,7 @@ def upgrade(content: dict[str, Any]) -> dict[str, Any]:
     implied: dict[str, Any] = {"grad_clip": 1.0, "plain": False, "allow_skips": True, "cooldown": 0.7}
     implied |= {"warmup": min(20, args["steps"] // 10), "eval_every": max(50, min(1000, math.ceil(args["steps"] / 8)))}
     if content["stage"] == "train":
-        implied |= {"fast": not args.get("plain"), "from_counts": False, "softmax_draw": "uniform"}
+        implied |= {"fast": not args.get("plain"), "from_counts": False, "softmax_draw": "uniform", "ffn_width": 0}
     elif content["stage"] in ("sft", "extras.lora"):
         implied |= {"replay": 0.0, "join": False}
     else:

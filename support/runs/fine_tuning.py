@@ -1,9 +1,7 @@
 """What comes before and after a fine-tuning stage's loop: the base model, the data, and what the user is shown."""
 
 import functools
-import hashlib
 import itertools
-import json
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -109,12 +107,7 @@ def read_inputs(args: _C, last: Path | None, machine: Machine, from_base: bool =
 
 
 def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
-def is_held_out(content: object, share: float) -> bool:
-    """Decided by the content itself, so copies stay on one side, and nothing changes sides when the file grows."""
-    return int(digest(content)[:8], 16) / 16**8 < share
+    return files.digest_of(value, digits=64)
 
 
 def hold_out(
@@ -137,7 +130,8 @@ def hold_out(
         raise UserError(f"all the {what} are among those to validate on, so none is left to train on: name others")
     if copies:
         note(f"{len(items) - len(rest):,} {what} are also among those to validate on, and so are not trained on")
-    held = [is_held_out(content(item), share) for item in rest]
+    # The content itself decides, so copies stay on one side, and nothing changes sides when the file grows.
+    held = [int(digest(content(item))[:8], 16) / 16**8 < share for item in rest]
     if all(held) or len(rest) * share < 1:  # too few to spare any
         held = [False] * len(rest)
     train = [item for item, out in zip(rest, held, strict=True) if not out]
@@ -198,6 +192,13 @@ def resized(start: Start, context: int, args: FineTuningSettings) -> GPT:
 def model_for(inputs: Inputs, args: ChatSettings) -> GPT:
     """The model with a context that holds a row, and whatever replay adds to it."""
     return resized(inputs.start, args.context + replay.room(args, inputs.start.tok, inputs.chats), args)
+
+
+def spare_embeddings(model: GPT, args: FineTuningSettings) -> None:
+    """Embeddings whose learning rate is 0 need no gradient and no optimizer state."""
+    if not args.lr_embed:
+        for embedding in (model.embed, model.unembed or model.embed):
+            embedding.requires_grad_(False)
 
 
 def planned_steps(steps_left: float, usual: ChatSettings) -> int:

@@ -37,6 +37,7 @@ _REPORT_SECONDS = 30.0  # between lines of progress, where there is no terminal 
 _STARTUP = 4  # the seconds that Python and torch take, before the machine is set up
 _INPUTS = {*TextSettings().to_dict(), *PATHS, "columns", "system"}
 _NOT_SHOWN = {*RunSettings().to_dict(), *_INPUTS, "mesh", "tokens", "epochs", "minutes"}  # these three set --steps
+_T = TypeVar("_T")
 _S = TypeVar("_S", bound=RunSettings)
 
 
@@ -86,6 +87,13 @@ class Run(Generic[_S]):
         if self.best:
             self._report_best(self.best)
 
+    def remembered(self, name: str, work: Callable[[], _T]) -> _T:
+        """What `work` gave as the run began. It is saved with the run, since the model that it used moves on."""
+        if name not in self.for_resuming:
+            with self.machine.autocast():
+                self.for_resuming[name] = self.machine.on_rank_zero(work)
+        return self.for_resuming[name]
+
     def _report_best(self, best: Best) -> None:
         path, scores = self.out / run_folder.BEST, best.clearly_better_earlier()
         if not (scores and scores[0].step):
@@ -101,6 +109,7 @@ class Run(Generic[_S]):
         size = f"{self._model.num_params():,} parameters on {self.machine}"
         note(f"{size}: {args.steps:,} steps of {args.batch} x {args.context} tokens, with")
         left_out = {*_NOT_SHOWN, *args.hidden, *([] if getattr(args, "fast", False) else ["softmax_draw"])}
+        left_out |= {name for name in ("head_size", "ffn_width") if not getattr(args, name, 0)}
         chosen = {name: value for name, value in args.to_dict().items() if name not in left_out}
         usual = type(args)().to_dict()  # a switch that is off, as usual, needs no mention
         shown = {k: value for k, value in chosen.items() if value is not None and not (value is usual[k] is False)}
@@ -291,17 +300,14 @@ class _Enough(Exception):
 
 
 class Stopwatch(Run[_S]):
-    """A run that keeps nothing but the seconds of each step, to time the real loop for --minutes.
+    """A run that keeps nothing but the seconds of each step, to time the real loop for --minutes."""
 
-    After two steps to warm up, it goes on for `enough` seconds.
-    """
-
-    def __init__(self, args: _S, machine: Machine, tok: Tokenizer, enough: float | None = None) -> None:
+    def __init__(self, args: _S, machine: Machine, tok: Tokenizer) -> None:
         super().__init__(args, machine, tok, {})
         self.args = dataclasses.replace(args, steps=10**9, eval_every=10**9)
         self.first_step = 1  # so there is no validation before it
         self.seconds: list[float] = []
-        self._enough = min(12, 3 * (args.minutes or 0)) if enough is None else enough
+        self._enough = min(12, 3 * (args.minutes or 0))  # seconds, after two steps to warm up
 
     @contextlib.contextmanager
     def open(self, model: GPT, optimizer: torch.optim.Optimizer) -> Iterator[None]:
@@ -318,11 +324,9 @@ class Stopwatch(Run[_S]):
             raise _Enough
         self._since = time.perf_counter()
 
-    def step_seconds(self) -> float:
-        return statistics.median(self.seconds[len(self.seconds) // 2 :])
-
     def steps_left(self) -> float:
         """How many such steps fit in what is left of --minutes. Every process gets the same answer."""
         gc.collect()  # a compiled model refers to itself, and would keep its memory
         deadline = self.machine.started - _STARTUP + 60 * (self.args.minutes or 0)
-        return self.machine.on_rank_zero(lambda: (deadline - time.monotonic()) / self.step_seconds())
+        each = statistics.median(self.seconds[len(self.seconds) // 2 :])
+        return self.machine.on_rank_zero(lambda: (deadline - time.monotonic()) / each)

@@ -38,9 +38,7 @@ def read_inputs(args: _S, machine: Machine) -> tuple[GPT, Tokenizer, str, _S]:
     if args.system and not args.chat:
         raise UserError("--system is for chats, and this model continues text: add --chat to try it all the same")
     if args.prompts and (args.prompt is not None or args.samples > 1):
-        raise UserError(
-            "--prompts takes one reply to each prompt of its file: leave out --prompt, --stdin and --samples"
-        )
+        raise UserError("--prompts takes one reply to each prompt: leave out --prompt, --stdin and --samples")
     if args.chat and args.prompt is None and args.samples > 1:
         raise UserError("a conversation takes one reply at a time: give --samples a --prompt")
     memory.check_sampling(model.config, args.samples, len(tok.encode(args.prompt or "")), machine)

@@ -9,7 +9,6 @@ embeddings, so attention has only to average them, and the names and the topic o
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,14 +19,7 @@ from model import GPT
 
 _BLOCKS, _BLOCK = 32, 2**18  # tokens are counted in this many stretches of this length, so that memory stays flat
 _PASSAGE = 256  # tokens
-
-
-class _Pairs(NamedTuple):
-    """A sparse matrix: the row, the column and the value of each entry."""
-
-    first: Tensor
-    second: Tensor
-    times: Tensor
+_Pairs = tuple[Tensor, Tensor, Tensor]  # a sparse matrix: the row, the column and the value of each entry
 
 
 @torch.no_grad()
@@ -40,7 +32,7 @@ def start_from_counts(model: GPT, tokens: np.ndarray, seed: int) -> None:
         tokens = np.concatenate([part[:_BLOCK] for part in np.array_split(tokens, _BLOCKS)])
     rng = torch.Generator().manual_seed(seed)
     near, far = _count(tokens[:-1], tokens[1:], V), _count(tokens[:-2], tokens[2:], V)
-    seen = torch.zeros(V).index_add_(0, near.second, near.times)
+    seen = torch.zeros(V).index_add_(0, *near[1:])
     unigram = (seen + 0.5) / (seen + 0.5).sum()  # smoothed, so that every id is possible
     topics = _topic_vectors(tokens, unigram, seen, C // 6, rng)
     inputs = _input_vectors(near, far, unigram, seen, C - 1 - C // 6, rng)
@@ -64,7 +56,7 @@ def _input_vectors(near: _Pairs, far: _Pairs, unigram: Tensor, seen: Tensor, C: 
     for weight, (first, second, times) in [(1.0, near), (0.7, far)]:
         chance = unigram[first] * unigram[second]
         pmi = weight * (times / times.sum() / chance).log1p() * chance**0.1  # frequent pairs are better measured
-        matrices.append(_Pairs(first, second, pmi))
+        matrices.append((first, second, pmi))
     noise = F.normalize(torch.randn(V, C, generator=rng))  # keeps ids apart, above all those that never occur
     return F.normalize(_singular_vectors(matrices, V, C, rng) * (seen > 0)[:, None] + 0.03 * noise)
 
@@ -77,7 +69,7 @@ def _topic_vectors(tokens: np.ndarray, unigram: Tensor, seen: Tensor, C: int, rn
         places = np.flatnonzero(unigram.numpy()[block] < 1 / _PASSAGE)  # a token that is in every passage says nothing
         ids, passages, times = _count(block[places], places // _PASSAGE, _BLOCK // _PASSAGE)
         chance = unigram[ids] * _PASSAGE
-        matrices.append(_Pairs(ids, passages, (times / chance).log1p() * chance**0.25))
+        matrices.append((ids, passages, (times / chance).log1p() * chance**0.25))
     vectors = _singular_vectors(matrices, len(seen), C, rng)
     return vectors * (seen / (seen + 10) / (1 + 2000 * unigram))[:, None]  # short for the rarest and the commonest
 
@@ -106,7 +98,8 @@ def _count(first: np.ndarray, second: np.ndarray, size: int) -> _Pairs:
     """Each distinct pair of first[i] and second[i], and its count. The second numbers are below `size`."""
     kind = np.min_scalar_type((int(first.max(initial=0)) + 1) * size)
     pairs, counts = np.unique(first.astype(kind) * size + second.astype(kind), return_counts=True)
-    return _Pairs(*(torch.from_numpy(part).int() for part in np.divmod(pairs, size)), torch.from_numpy(counts).float())
+    rows, columns = (torch.from_numpy(part.astype(np.int32)) for part in np.divmod(pairs, size))
+    return rows, columns, torch.from_numpy(counts).float()
 
 
 def _singular_vectors(matrices: list[_Pairs], V: int, C: int, rng: torch.Generator) -> Tensor:

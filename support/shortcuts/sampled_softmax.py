@@ -51,9 +51,7 @@ def added_to(take: _Take, tokens: np.ndarray, model: GPT, run: Run[_S]) -> _Take
     if draw == "groups":
         rows = max(1, _GROUP // args.context)
         count = max(_GROUP, args.context) * 5 // 4
-    run.to_say.append(
-        f"--fast: sampled softmax over {count:,} of the {vocab:,} ids, so the training loss is an estimate"
-    )
+    run.to_say.append(f"--fast: sampled softmax over {count:,} of the {vocab:,} ids, so the loss is an estimate")
     run.flops_saved = 6 * model.config.width * (vocab - count)
     frequency, stride = torch.ones(vocab, dtype=torch.long), math.ceil(len(tokens) / 2**21)
     for start in range(0, len(tokens), 2**16 * stride):  # two million tokens, evenly spaced, tell it well enough
@@ -94,7 +92,7 @@ def _why_not(model: GPT, count: int, label_smoothing: float) -> str:
 
 
 def draw_by_frequency(is_target: Tensor, points: Tensor, count: int, frequency: Tensor) -> tuple[Tensor, Tensor]:
-    """The ids, and for every id, one in how many draws would have it. Frequent ids make up most of the softmax's sum."""
+    """The ids, and 1 / the probability of drawing each. Frequent ids, most of the softmax's sum, come more often."""
     while is_target.sum() > count * 7 // 8:  # seldom, and so the steps keep one shape, as a compiler needs
         count += count // 2
     if count >= len(frequency):

@@ -2,6 +2,7 @@
 
 import io
 import os
+import runpy
 import sys
 import types
 
@@ -79,14 +80,15 @@ def test_all_of_standard_input_as_one_prompt(trained, monkeypatch):
         sample.main(flags)
 
 
-def test_windows_needs_neither_readline_nor_select(monkeypatch, capsys):
+def test_windows_needs_neither_readline_nor_select(monkeypatch):
     waiting = iter([False, True, False, False, False, False])  # the second line comes with the first
     monkeypatch.setattr(terminal, "sys", types.SimpleNamespace(platform="win32", stdin=Terminal(), __stdin__=True))
     monkeypatch.setitem(sys.modules, "msvcrt", types.SimpleNamespace(kbhit=lambda: next(waiting)))
     for missing in ("readline", "select"):
         monkeypatch.setitem(sys.modules, missing, None)
     assert asked(monkeypatch, "a\nb\nc\n")[-1] == ["a\nb", "ok", "c"]
-    said = capsys.readouterr().err
+    monkeypatch.setattr(sys, "platform", "win32")
+    said = runpy.run_path(terminal.__file__)["_HELP"]
     assert "Ctrl-Z" in said and "Ctrl-D" not in said
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from conftest import ROOT, TINY, chat, log, pretrain, prose, random_model, weights, write_chats
@@ -16,7 +18,7 @@ from test_run import interrupted
 
 import sample
 import sft
-from support.machine import Machine
+from support.machine import Machine, memory
 
 EXACT = ["--dtype", "float32", "--text", "text.txt"]
 DEVICES = [
@@ -214,3 +216,16 @@ def test_two_machines_give_the_run_of_one(two_machines):
     assert "on 2 x cpu" in said[0] and "val loss" not in said[1] and "deprecated" not in "".join(said)
     pretrain(*flags, "--out", "alone")
     assert_same_run("runs/base", "alone")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells what is resident in this way")
+def test_the_pages_of_a_token_file_are_handed_back_and_can_be_read_again():
+    def resident():
+        return int(re.search(r"(?s)tokens\.bin\n.*?Rss: +(\d+)", Path("/proc/self/smaps").read_text())[1])
+
+    np.ones(2**21, np.uint16).tofile("tokens.bin")
+    tokens = np.memmap("tokens.bin", np.uint16, "r", offset=128)
+    total = tokens.sum()
+    assert resident() > 4000
+    memory.unmap_pages(tokens)
+    assert resident() == 0 and tokens.sum() == total

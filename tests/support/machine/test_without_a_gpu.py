@@ -30,7 +30,7 @@ def rows_and_loss(stage, model, run):
         return dpo.pair_rows(pairs, torch.zeros(6, 2)), dpo.dpo_loss
     if stage == "replay":
         x, top = torch.ones(3, 16).long(), torch.ones(3, 16, 4)
-        run.for_resuming = {"replayed": {"x": x, "replayed": x == 1, "base_ids": top.long(), "base_p": top / 4}}
+        run.remembered = lambda *_: {"x": x, "replayed": x == 1, "base_ids": top.long(), "base_p": top / 4}
         return sft.with_replay(sft.chat_rows(CHATS, 64), model, [], run), sft.replay_loss
     rows = sft.chat_rows(CHATS, 64) if stage == "sft" else train.text_rows(np.arange(2048), 64)
     if stage == "fast":

@@ -247,8 +247,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     machine = Machine(args.device, "float32" if args.dtype == "auto" else args.dtype)
     model, tok, default_prompt, args = sampling.read_inputs(args, machine)  # loads --ckpt, and fills in --chat
     args = args.unless_given(temperature=0.3 if args.chat else args.temperature)
-    for name, layer in (int8.layers(model) if args.int8 else {}).items():
-        model.set_submodule(name, layer)
+    for parent, name, layer in int8.layers(model) if args.int8 else []:
+        setattr(parent, name, layer)
 
     system = [{"role": "system", "content": args.system}] if args.system else []
     if args.prompts:

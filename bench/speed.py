@@ -90,8 +90,8 @@ def decode(args: Namespace) -> None:
     """Greedy tokens in float32 on the CPU. Speed does not depend on the weights, so the rival's are random."""
     model = checkpoint.load(args.ckpt)[0] if args.ckpt else GPT(Config(vocab=4096))
     model, config = Machine("cpu", "float32").for_sampling(model), model.config
-    for name, layer in (int8.layers(model) if args.int8 else {}).items():
-        model.set_submodule(name, layer)
+    for parent, name, layer in int8.layers(model) if args.int8 else []:
+        setattr(parent, name, layer)
     transformers, sizes = need("transformers"), {new: getattr(config, old) for old, new in weight_names.SIZES.items()}
     same = transformers.AutoConfig.for_model("qwen3" if config.qk_norm else "llama", **sizes, eos_token_id=None)
     theirs, prompt = transformers.AutoModelForCausalLM.from_config(same).eval(), list(range(8))

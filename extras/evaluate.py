@@ -208,8 +208,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         rows, context = _chat_rows(tok, conversations, model.config.context, args.allow_skips)
         longer = checkpoint.resized(model, context=context) if context > model.config.context else model
     for one in {model.to(machine.device), longer.to(machine.device)}:
-        for name, layer in (int8.layers(one) if args.int8 else {}).items():
-            one.set_submodule(name, layer)
+        for parent, name, layer in int8.layers(one) if args.int8 else []:
+            setattr(parent, name, layer)
 
     if args.text is not None:
         about = content.get("corpus", {})

@@ -29,12 +29,13 @@ class Int8Linear(nn.Module):
         return y.split(self.sizes, -1) if self.sizes else y
 
 
-def layers(model: GPT) -> dict[str, nn.Module]:
-    """An int8 layer for each linear layer and for the output embedding, by its name in the model."""
+def layers(model: GPT) -> list[tuple[nn.Module, str, nn.Module]]:
+    """An int8 layer for each linear layer and for the output embedding, with the module and the name that it is for."""
     if not model.embed.weight.is_cpu or model.embed.weight.dtype != torch.float32:
         raise UserError("--int8 is for a CPU: add --device cpu, and leave out --dtype")
-    found: dict[str, nn.Module] = {} if model.unembed else {"unembed": Int8Linear(model.embed.weight)}
-    for name, layer in model.named_modules():
-        if isinstance(layer, nn.Linear) and type(layer) in (nn.Linear, QKV):  # a fork's subclass may compute more
-            found[name] = Int8Linear(layer.weight, layer.bias, getattr(layer, "sizes", None))
-    return found
+    found: list[tuple[nn.Module, str, nn.Module]] = []
+    for parent in model.modules():
+        for name, layer in parent.named_children():
+            if isinstance(layer, nn.Linear) and type(layer) in (nn.Linear, QKV):  # a fork's subclass may compute more
+                found.append((parent, name, Int8Linear(layer.weight, layer.bias, getattr(layer, "sizes", None))))
+    return found if model.unembed else [*found, (model, "unembed", Int8Linear(model.embed.weight))]

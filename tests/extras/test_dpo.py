@@ -211,7 +211,7 @@ def test_replay_holds_the_first_sentence_of_each_own_reply(tok):
     replayed = torch.arange(x.size(1))[None] >= len(prompt) - 1
     p = random_model(1, vocab=len(tok))(x)[0].softmax(-1).detach()
     own = {"x": x, "replayed": replayed, "base_ids": torch.arange(len(tok)).expand(p.shape), "base_p": p}
-    run = SimpleNamespace(tok=tok, args=dpo.Settings(replay=1.0, context=x.size(1)), for_resuming={"replayed": own})
+    run = SimpleNamespace(tok=tok, args=dpo.Settings(replay=1.0, context=x.size(1)), remembered=lambda *_: own)
     batch = post_training.with_replay(Rows(1, lambda numbers: {}), model, [], run).take(np.arange(1))
     places = slice(len(prompt) - 1, len(prompt) + len(first) - 1)  # those that predict the first sentence
     wanted = (p * (p.log() - model(x)[0].log_softmax(-1)))[0, places].sum()

@@ -192,9 +192,8 @@ def test_the_gradients_and_the_cache_keep_the_biases_and_the_scaling(family):
         return torch.cat([model.logits(model.states(token, None, cache)) for token in x.split(1, 1)], 1)
 
     torch.testing.assert_close(token_by_token(), expected.logits, atol=1e-4, rtol=1e-4)
-    for name, layer in int8.layers(model).items():
-        if name.startswith("blocks"):
-            model.set_submodule(name, layer)
+    for parent, name, layer in int8.layers(model):
+        setattr(parent, name, layer)
     assert 0 < (token_by_token() - expected.logits).norm() < 0.05 * expected.logits.norm()
 
 

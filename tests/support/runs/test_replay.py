@@ -2,7 +2,6 @@
 
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +16,7 @@ from extras import lora
 from support import UserError
 from support.machine import Machine
 from support.runs import checkpoint, replay, resume
+from support.runs.run import Run
 
 NEW = [chat("the mat " * (1 + i % 3) + str(i), "a dog flew " * (1 + i % 2)) for i in range(8)]
 
@@ -30,7 +30,7 @@ def flags(trained):
 
 def replayed_rows(model, tok, chats, **settings):
     args = sft.Settings(**{"context": 48, "batch": 2, "steps": 4, "replay": 2.0, "lr_embed": 0.1} | settings)
-    run = SimpleNamespace(args=args, machine=Machine("cpu", "float32"), tok=tok, for_resuming={})
+    run = Run(args, Machine("cpu", "float32"), tok, {})
     rows = sft.chat_rows([np.array(tok.render(one)) for one in chats], args.context)
     return sft.with_replay(rows, model, chats, run), rows, run
 

@@ -1,6 +1,6 @@
 """The speedrun: raw text to a stated score on two CPU cores, beside the standing record. docs/speed.md has the rules.
 
-    python -m bench.speed --try="--steps 700 --lr 0.02"    # is my edit, with these flags, a new record?
+    python -m bench.speed --try="--steps 420 --lr 0.03"    # is my edit, with these flags, a new record?
     python -m bench.speed --only decode                    # how fast a model writes, beside transformers
 
 Rivals take turns, because a machine's speed drifts from minute to minute.

@@ -193,7 +193,8 @@ def test_the_gradients_and_the_cache_keep_the_biases_and_the_scaling(family):
 
     torch.testing.assert_close(token_by_token(), expected.logits, atol=1e-4, rtol=1e-4)
     for parent, name, layer in int8.layers(model):
-        setattr(parent, name, layer)
+        if parent is not model:
+            setattr(parent, name, layer)
     assert 0 < (token_by_token() - expected.logits).norm() < 0.05 * expected.logits.norm()
 
 

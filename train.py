@@ -74,7 +74,7 @@ class Settings(Training, PretrainingSettings):  # which adds --text, --vocab, --
     # The run
     tokens: Positive = AUTO  # tokens to train on, in at most 8 epochs, unless --steps or --epochs is given (1,081,344)
     minutes: Positive | None = None  # or time this machine, and choose the depth and the tokens that take this long
-    fast: bool = False  # two shortcuts for a small model: --from-counts, and sampled softmax unless --full-softmax
+    fast: bool = False  # for a small model: --from-counts, a narrower --ffn-width, and sampled softmax
     out: str = "runs/base"  # the folder of checkpoints and log.jsonl
 
 

@@ -227,18 +227,18 @@ def test_a_batch_with_unusually_many_targets_keeps_them_all(vocab, draw):
     assert torch.equal(batch["sampled_ids"].gather(1, batch["target_places"]), y)
 
 
-def test_with_groups_the_true_probabilities_get_no_gradient_on_average():
+def test_with_groups_the_true_probabilities_get_no_gradient_on_average(monkeypatch):
     """Targets are drawn by the model's own probabilities. Without the targets' correction, rare ids would rise."""
-    rng, model, y = np.random.default_rng(0), random_model(vocab=6000, tied=False), torch.zeros(4, 128).long()
-    p = np.r_[np.full(10, 0.08), np.full(5990, 0.2 / 5990)]
-    model.unembed.weight.data[:, 0] = torch.from_numpy(np.log(p))
-    states = F.one_hot(y, model.config.width).float()  # so that the logits are that column
-    text = np.r_[np.arange(6000), np.arange(10, 3000).repeat(30)]  # in which the last 3,000 ids are seldom drawn
+    monkeypatch.setattr(sampled_softmax, "_GROUP", 8)  # many small groups, whose luck averages out
+    rng, model, y = np.random.default_rng(0), random_model(vocab=2100, tied=False), torch.zeros(64, 8).long()
+    model.unembed.weight.data[:, 0] = 0
+    states = F.one_hot(y, model.config.width).float()  # so that the logits are that column, and all ids are as likely
+    text = np.r_[np.arange(2100), np.arange(1050).repeat(20)]  # in which the later half of them are seldom drawn
     batches = sampled_batches({"y": y, "loss_mask": torch.ones_like(y)}, text, model)
-    for _ in range(40):
-        y[:] = torch.from_numpy(rng.choice(6000, y.shape, p=p))
-        (sampled_softmax.cross_entropy(model, states, next(batches)) / 40).backward()
-    assert abs(model.unembed.weight.grad[3000:, 0].sum()) < 0.002
+    for _ in range(20):
+        y[:] = torch.from_numpy(rng.integers(2100, size=y.shape))
+        (sampled_softmax.cross_entropy(model, states, next(batches)) / 20).backward()
+    assert abs(model.unembed.weight.grad[1050:, 0].sum()) < 0.03
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -152,9 +152,7 @@ def generate(
             texts = [text if goes else text[-1:] for text, goes in zip(texts, going, strict=True)]
             texts = [text if len(text) <= context else forget(text, context) for text in texts]
             x, segments, cache = prefill(model, texts, past)
-        logits = model.logits(
-            model.states(x, segments, cache)[:, -1]
-        ).float()  # 1. predict: (B, V), from the newest ids
+        logits = model.logits(model.states(x, segments, cache)[:, -1]).float()  # 1. predict from the newest ids: (B, V)
         if how.repetition_penalty != 1:
             logits = penalize(logits, pad_left(texts, x.device)[0], how.repetition_penalty)
         if count < how.min_tokens:

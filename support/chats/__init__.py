@@ -83,7 +83,7 @@ def _read(
             raise UserError(f"{report.place}: {error}") from None
     report.print(f"{name}: {len(found):,} {kind}{'s' * (len(found) != 1)}")
     if not found:
-        raise UserError(unknown[0] if unknown else f"{name} holds no {kind} to learn from: see what was left out")
+        raise UserError(unknown[0] if unknown else f"{name} holds no {kind} to learn from: see the notes above")
     lost = report.lost.total()
     what = f"{lost:,} of the {lost + len(found):,} rows in {name} cannot be used"
     check_lost(lost, lost + len(found), what, "Repair or remove the rows that are listed above as skipped", allow_skips)

@@ -95,7 +95,7 @@ class Machine:
     def check(self, config: Config, batch: int | None) -> None:
         """Refuse sizes that cannot be shared out."""
         if batch and batch < self.replicas:
-            raise UserError(f"a batch of {batch} rows cannot feed {self.replicas} processes: raise --batch")
+            raise UserError(f"{batch} rows cannot feed {self.replicas} processes: start fewer, or raise --batch")
 
     @property
     def devices(self) -> int:

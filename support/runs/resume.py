@@ -55,7 +55,9 @@ def _as_it_began(args: _S, last: Path, content: dict[str, Any]) -> _S:
         saved["device"] = None
     now, saved = shareable(args.to_dict(), keep_paths=True), shareable(saved, keep_paths=True)
     if unknown := sorted(saved.keys() - now.keys() - _FREE):
-        raise UserError(f"{last} has the setting {flag(unknown[0])}, and this code does not: use the run's own")
+        raise UserError(
+            f"{last} has the setting {flag(unknown[0])}, and this code does not: use the code that began it"
+        )
     for name in sorted(args.given - _FREE):
         value = saved.get(name, type(args)().to_dict()[name])
         has_moved = name in ("base", "init") and value and not Path(value).exists()  # its content counts, if needed

@@ -32,7 +32,7 @@ def start_from_counts(model: GPT, tokens: np.ndarray, seed: int) -> None:
         tokens = np.concatenate([part[:_BLOCK] for part in np.array_split(tokens, _BLOCKS)])
     rng = torch.Generator().manual_seed(seed)
     near, far = _count(tokens[:-1], tokens[1:], V), _count(tokens[:-2], tokens[2:], V)
-    seen = torch.zeros(V).index_add_(0, *near[1:])
+    seen = torch.zeros(V).index_add_(0, near[1], near[2])  # how often each id came second in a pair
     unigram = (seen + 0.5) / (seen + 0.5).sum()  # smoothed, so that every id is possible
     topics = _topic_vectors(tokens, unigram, seen, C // 6, rng)
     inputs = _input_vectors(near, far, unigram, seen, C - 1 - C // 6, rng)

@@ -80,15 +80,18 @@ def test_all_of_standard_input_as_one_prompt(trained, monkeypatch):
         sample.main(flags)
 
 
-def test_windows_needs_neither_readline_nor_select(monkeypatch):
+def test_windows_needs_neither_readline_nor_select(monkeypatch, capsys):
+    with monkeypatch.context() as patch:  # the key is chosen as the module loads
+        patch.setattr(sys, "platform", "win32")
+        on_windows = runpy.run_path(terminal.__file__)
+    monkeypatch.setattr(terminal, "_END", on_windows["_END"])
     waiting = iter([False, True, False, False, False, False])  # the second line comes with the first
     monkeypatch.setattr(terminal, "sys", types.SimpleNamespace(platform="win32", stdin=Terminal(), __stdin__=True))
     monkeypatch.setitem(sys.modules, "msvcrt", types.SimpleNamespace(kbhit=lambda: next(waiting)))
     for missing in ("readline", "select"):
         monkeypatch.setitem(sys.modules, missing, None)
     assert asked(monkeypatch, "a\nb\nc\n")[-1] == ["a\nb", "ok", "c"]
-    monkeypatch.setattr(sys, "platform", "win32")
-    said = runpy.run_path(terminal.__file__)["_HELP"]
+    said = capsys.readouterr().err
     assert "Ctrl-Z" in said and "Ctrl-D" not in said
 
 

@@ -44,6 +44,8 @@ def test_the_flags_exist():
             assert set(re.findall(r"(?<!['\w-])--[a-z][a-z-]*", re.sub("'.*?'|\".*?\"", "", rest))) <= flags, rest
             known |= flags
     assert len(commands) > 50 and set(re.findall(r"`(--[a-z][a-z-]*)", TEXT)) <= known
+    tried = re.findall(r"""--try=("[^"]*"|'[^']*'|\S+)""", TEXT)  # these go to train.py
+    assert len(tried) > 5 and set(re.findall(r"--[a-z][a-z-]*", " ".join(tried))) <= flags_of("train")
 
 
 def test_the_functions_exist():

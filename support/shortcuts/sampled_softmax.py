@@ -45,7 +45,7 @@ def added_to(take: _Take, tokens: np.ndarray, model: GPT, run: Run[_S]) -> _Take
     """`take` with sampled ids in each batch. They are drawn on the host, by the seed and the step."""
     args, vocab, draw = run.args, model.config.vocab, run.args.softmax_draw
     rows, count = args.batch, max(1024, args.batch * args.context * (8 if draw == "uniform" else 5) // 8)
-    if why := _why_not(model, count, args.label_smoothing):
+    if why := _why_not(model, count, args.label_smoothing):  # by the whole batch's sample, however it is drawn
         run.to_say.append(f"--fast keeps the full softmax, since {why}")
         return take
     if draw == "groups":

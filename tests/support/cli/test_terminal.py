@@ -91,8 +91,8 @@ def test_windows_needs_neither_readline_nor_select(monkeypatch, capsys):
     for missing in ("readline", "select"):
         monkeypatch.setitem(sys.modules, missing, None)
     assert asked(monkeypatch, "a\nb\nc\n")[-1] == ["a\nb", "ok", "c"]
-    said = capsys.readouterr().err
-    assert "Ctrl-Z" in said and "Ctrl-D" not in said
+    for said in (capsys.readouterr().err, on_windows["_HELP"]):
+        assert "Ctrl-Z" in said and "Ctrl-D" not in said
 
 
 def conversation(model, tok, monkeypatch, typed, keep, interrupt_at=None):

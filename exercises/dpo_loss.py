@@ -19,5 +19,26 @@ def dpo_loss(
     2. The chosen reply is preferred with the probability sigmoid(its reward - the rejected reply's reward).
 
     Useful: `torch.nn.functional.logsigmoid`.
+
+    While the model equals the reference model, both rewards are 0, and the loss is log(2). The inputs are logs already:
+    >>> low, high = torch.tensor([-3.0]), torch.tensor([-1.0])
+    >>> dpo_loss(high, low, high, low, beta=1)
+    0.6931
+
+    The chosen reply has gained 2, so the loss is lower. If yours is higher, the margin is the wrong way round:
+    >>> dpo_loss(high, low, low, low, beta=1)
+    0.1269
+
+    beta belongs inside the sigmoid, and here the rejected reply has lost 2:
+    >>> dpo_loss(low, low, low, high, beta=0.5)
+    0.3133
+
+    Take the loss of each pair first, here 0.1269 and 0.6931, and their mean last:
+    >>> dpo_loss(torch.tensor([-1.0, -3]), *low.repeat(3, 2), beta=1)
+    0.41
+
+    The sigmoid of a margin of -200 is rounded to 0, so use logsigmoid:
+    >>> dpo_loss(low, high, high, high, beta=100)
+    200
     """
     raise NotImplementedError

@@ -9,7 +9,7 @@ from torch.linalg import svdvals
 
 import muon
 import sample
-from exercises.checks import close, compare, expect, random_model, rounded, shaped, yours
+from exercises.checks import agree, close, compare, expect, random_model, shaped, yours
 
 
 def cheat() -> str:
@@ -24,7 +24,7 @@ def no_positions() -> str:
     usual, shuffled, other = random_model(depth=1)(x)[0][:, -1]
     expect(close(usual, shuffled), "A model of one block still notices when the earlier tokens change places.")
     expect(not close(usual, other), "Now the model does not notice the earlier tokens at all. Leave attention on.")
-    usual, shuffled, _ = random_model(depth=2)(x)[0][:, -1]
+    usual, shuffled, _ = random_model()(x)[0][:, -1]
     expect(not close(usual, shuffled), "The causal mask seems to be gone too. Undo exercise 8 first.")
     return "One block cannot tell 1 2 3 4 5 from 3 1 4 2 5 any more. But two blocks still can. How?"
 
@@ -34,7 +34,7 @@ def exact_muon() -> str:
         g = torch.randn(shape)
         result = shaped(muon.orthogonalize(g, True), *shape)
         values = svdvals(result)
-        expect(close(values, 1), f"The singular values should all be 1, and they are {rounded(values)}.")
+        expect(close(values, 1), f"The singular values should all be 1, and they are {values}.")
         # Of all such matrices, only U V^T has a dot product with g as large as the sum of g's singular values.
         aligned = close((result * g).sum(), svdvals(g).sum())
         expect(aligned, "The singular values are 1, but the directions are wrong. torch's svd returns V^T, not V.")
@@ -45,7 +45,7 @@ def min_p() -> str:
     Sampling: Any = sample.Sampling
     expect(hasattr(Sampling(), "min_p"), "sample.Sampling has no field min_p yet.")
     p = torch.tensor([[0.6, 0.3, 0.07, 0.03], [0.3, 0.04, 0.31, 0.35]])
-    compare(sample.probabilities(p.log(), Sampling(temperature=1)), p, {}, f"Without min_p, {rounded(p)}")
+    agree(sample.probabilities(p.log(), Sampling(temperature=1)), p, "Without min_p, nothing should be ruled out.")
 
     def cut_at(limit: Any) -> Any:  # a temperature of 2 takes the square root. Then each row is scaled to add up to 1
         return F.normalize(p.sqrt() * (p >= limit), 1)
@@ -58,7 +58,7 @@ def min_p() -> str:
     how = Sampling(temperature=2, min_p=0.1)
     result = sample.probabilities(p.log() + 3, how)
     right = cut_at(0.1 * p.amax(1, keepdim=True))
-    compare(result, right, mistakes, f"{rounded(p)} with min_p = 0.1 and a temperature of 2")
+    compare(result, right, mistakes, f"{p}\nwith min_p = 0.1 and a temperature of 2")
     return "Now try it at a high temperature."
 
 
@@ -76,6 +76,3 @@ def sums() -> str:
         expect((b, a) in test, hint)
     expect(split() == split(), "The split differs each time. Give the generator a seed.")
     return "No sum of the test is taught, in either order. Now run `python -m exercises.sums`."
-
-
-CHECKS = [cheat, no_positions, exact_muon, min_p, sums]

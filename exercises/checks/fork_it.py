@@ -12,18 +12,12 @@ from torch.distributions import Categorical, kl_divergence
 from torch.utils.flop_counter import FlopCounterMode
 
 import train
-from exercises.checks import close, compare, expect, random_model, shaped
+from exercises.checks import close, compare, expect, random_batch, random_model, shaped
 from model import Config
 from tokenizer import Chat
 
 SUMS = {"347+285": "632", "7 - 12": "-5", "1234*5678": "7006652", "len('abc')": "error", "2+": "error"}
 ROLES = ["user", "assistant", "tool", "assistant"]  # of a chat in which the calculator is called once
-
-
-def random_batch() -> train.Batch:
-    x, y = torch.randint(50, (2, 2, 4))
-    mask = torch.arange(8).view(2, 4) >= 2  # the first two positions do not count
-    return {"x": x, "y": y, "loss_mask": mask.long()}
 
 
 def experts() -> str:
@@ -68,6 +62,7 @@ def distillation() -> str:
     right = kl[counted].mean()
     mistakes = {
         "That is KL(student || teacher). The teacher's probabilities are the weights.": backwards[counted].mean(),
+        "The sign is wrong.": -right,
         "The loss mask is not used.": kl.mean(),
         "Sum over the vocabulary, and take the mean over the positions only.": right / 50,
         "That is the cross-entropy: take the teacher's entropy off.": right + theirs.entropy()[counted].mean(),
@@ -133,6 +128,3 @@ def idea() -> str:
     verdicts &= {"better", "worse", "unclear"}
     expect(verdicts, "No variant has run to its end yet. Read what extras.compare printed about them.")
     return f"Any verdict is a result, and you have: {', '.join(sorted(verdicts))}. Is that what you predicted?"
-
-
-CHECKS = [experts, distillation, calculator, idea]

@@ -89,7 +89,7 @@ def speedrun(args: Namespace, folder: Path) -> None:
         for name, (code, recipe) in rivals.items():
             out = Path(tempfile.mkdtemp(dir=folder))  # so each run starts from the raw text
             settings = recipe | text | {"seed": seed, "device": "cpu"}
-            run = compare.run(code, settings, out, out)
+            [run] = compare.side_by_side(compare.run, [(code, settings, out, out)])  # a signal ends it too
             if "error" in run:
                 raise UserError(f"{name} failed: {run['error']}")
             show(f"{name}, seed {seed}: {run['bpb']:.4f} bits per byte in {run['seconds']:.1f} s")

@@ -7,12 +7,14 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, TINY, prose, python, refused, users_model
+import torch
+from helpers import ROOT, TINY, chat, log, prose, python, refused, users_model, write_chats, write_pairs, write_reward
 
 import train
 from extras import compare
@@ -26,6 +28,8 @@ LIKE = train.derive(train.Settings(vocab=4096), 10**6, Machine("cpu")).to_dict()
 @pytest.fixture(autouse=True)
 def quick_runs(monkeypatch):
     monkeypatch.setattr(sys, "executable", python())
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):  # runs side by side set these, which must not outlast the test
+        monkeypatch.setenv(name, "1")
 
 
 def started(*flags):
@@ -67,6 +71,13 @@ def test_verdicts_and_the_seeds_that_would_settle_one():
     assert said(0, 0.01, 0.02) == "unclear about 7 seeds would settle it"  # 2.447 / sqrt(7) < 1 < 2.571 / sqrt(6)
 
 
+def test_one_pair_in_six_that_flips_by_luck_is_seldom_a_verdict():
+    flips = np.random.default_rng(0).integers(2, size=(2, 1000, 2)) / 6
+    verdicts = [compare.judge(row, 1, 0.05, sign=-1)["verdict"] for row in (flips[0] - flips[1]).tolist()]
+    assert verdicts.count("unclear") >= 950
+    assert compare.judge([1 / 6] * 7, 1, 0.05, sign=-1)["verdict"] == "better"
+
+
 def derived(given, changes):
     flags = compare.pinned(given, changes, LIKE)
     assert len(compare.LENGTHS & flags.keys()) == 1
@@ -99,6 +110,9 @@ def test_there_is_one_length(given, changes):
         ([], "nothing to compare"),
         (["--try=--lr x"], "--lr"),
         (["--try=--limit 5"], "--val-text"),
+        (["--try=--lr 0.1,x"], "--lr: must be a number .*, not x"),
+        (["--try=--fast", "--seed", "1,2"], "--seed"),
+        (["--try=--fast", "--limit", "5,6"], "--limit cannot vary"),
         (["--try=--fast", "--minutes", "1"], "only one"),
         (["--try=--fast", "--text", "."], "inside --text"),
         (["--against", "no-such-revision"], "a revision of a clone"),
@@ -107,6 +121,143 @@ def test_there_is_one_length(given, changes):
 def test_a_mistake_is_refused_before_any_run(flags, says):
     with pytest.raises(UserError, match=says):
         compare.main([*RUN, *flags])
+    assert not list(Path().glob("out/*/log.jsonl")) and ("--against" in flags or not Path("out").exists())
+
+
+@pytest.mark.parametrize(
+    ("stage", "change"),
+    [
+        ("sft", "--val-frac 0.5"),
+        ("sft", "--context 8"),
+        ("dpo", "--pairs a"),
+        ("rl", "--reward a"),
+        ("rl", "--chats a"),
+    ],
+)
+def test_what_decides_the_score_cannot_vary(stage, change):
+    with pytest.raises(UserError, match=f"{change.split()[0]} cannot vary"):
+        compare.main(["--stage", stage, "--base", "base.pt", f"--try={change}"])
+
+
+def test_only_numbers_are_swept():
+    changes = compare.read_changes("--lr=2e-2,0.01,0.02 --batch 4,4 --system 1,2", {}, compare.STAGES["sft"])
+    assert changes == {"lr": (0.01, 0.02), "batch": 4, "system": "1,2"}
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """It takes a function from a run's flags to its score, in place of training, and returns every run's flags."""
+    seen = []
+
+    def pretend(score):
+        def run(code, flags, data, out, stage, hear):
+            seen.append(flags)
+            if score(flags) is None:
+                return {"error": "diverged"}
+            numbers = dict.fromkeys(["params", "tokens", "seconds", "scored"], 1)
+            return numbers | {stage.measure: score(flags), "settings": flags, "notes": []}
+
+        compare.contents.cache_clear()
+        monkeypatch.setattr(compare, "run", run)
+        return seen
+
+    monkeypatch.setattr(compare.plot, "main", len)
+    return pretend
+
+
+def test_a_sweep_is_judged_by_its_best_against_the_best_on_seeds_that_did_not_choose(pretend, capsys):
+    def score(flags):
+        ideal = 1 if flags.get("optimizer") == "adamw" else 20
+        return abs(flags["lr"] - ideal) + flags["seed"] if flags["lr"] < 40 else None
+
+    seen = pretend(score)
+    compare.main([*RUN, "--lr", "10,20,40", "--try=--optimizer adamw --lr 2,4,8", "--try=--lr 50,60", "--try=--fast"])
+    adamw, ruined, fast = results()
+    assert (adamw["name"], adamw["against"]) == ("--optimizer adamw --lr 2.0", "baseline --lr 20.0")
+    assert (adamw["scores"], adamw["baseline_scores"], adamw["verdict"]) == ([1, 2, 3], [0, 1, 2], "worse")
+    assert (adamw["edge"], fast["edge"], fast["name"], ruined["verdict"]) == ("--lr", "", "--fast --lr 20.0", "failed")
+    assert {flags["lr"] for flags in seen if flags["seed"] < 3} == {2, 20}
+    assert "edge" in capsys.readouterr().out.splitlines()[-5]
+
+
+def test_the_luckiest_of_a_sweep_is_no_winner(pretend):
+    """Every value is as good as the baseline, and so the best on the seed that chose it is far ahead there."""
+    pretend(lambda flags: np.random.default_rng([flags["seed"], flags.get("warmup", 0)]).normal())
+    compare.main([*RUN, "--try=--warmup " + ",".join(map(str, range(1, 15)))])
+    assert results()[0]["verdict"] == "unclear"
+
+
+@pytest.mark.parametrize(
+    ("stage", "chosen", "verdict"), [("sft", 2, "worse"), ("dpo", 3, "better"), ("rl", 3, "better")]
+)
+def test_each_stage_knows_which_way_is_better(stage, chosen, verdict, pretend):
+    pretend(lambda flags: flags["lr"] * (100 + flags["seed"]))
+    compare.main(["--stage", stage, "--base", "base.pt", "--lr", "1", "--try=--lr 2,3", "--out", "out"])
+    assert (results()[0]["differs"], results()[0]["verdict"]) == ({"lr": chosen}, verdict)
+
+
+@pytest.mark.parametrize(
+    ("flags", "places"),
+    [
+        ("--device cuda", {"cuda:0", "cuda:1"}),
+        ("--device cuda --jobs 1", {"cuda"}),
+        ("--device cuda --minutes 1", {"cuda"}),
+        ("--device cuda:1", {"cuda:1"}),
+    ],
+)
+def test_runs_side_by_side_have_a_gpu_each(flags, places, pretend, monkeypatch):
+    """Each run of a sweep waits until every place is in use."""
+    together, used = threading.Barrier(len(places), timeout=20), []
+
+    def score(flags):
+        if "lr" in flags and flags["seed"]:
+            used.append(flags["device"])
+            together.wait()
+        return 1
+
+    pretend(score)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    compare.main([*flags.split(), "--seeds", "1", "--try=--lr 1,2", "--out", "out"])
+    assert set(used) == places
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", ["sft", "dpo", "rl"])
+def test_a_later_stage_is_judged_by_what_its_log_says(stage, trained, capsys):
+    chats = write_chats("c.jsonl", [chat(prose(1, i), "o") for i in range(30)])
+    own = {
+        "sft": ["--chats", chats, "--try=--join"],
+        "dpo": ["--pairs", write_pairs(), "--try=--beta 5"],
+        "rl": ["--chats", chats, "--reward", write_reward(), "--max-tokens", "4", "--try=--group 2"],
+    }
+    flags = f"--stage {stage} --base {trained}/runs/chat/ckpt_final.pt --steps 2 --replay 0 --device cpu --out out"
+    flags = [*flags.split(), "--seeds", "1", *own[stage]]
+    if stage != "rl":  # which holds its prompts out as DPO does
+        assert "no score" in refused(compare.main, [*flags, "--val-frac", "0"], capsys)
+    compare.main([*flags, "--val-frac", "0.2"])
+    [row], measure = results(), compare.STAGES[stage].measure
+    assert row["verdict"] == "unclear" and row["scores"] == [log(row["runs"][0], measure)[-1][measure]]
+    assert not Path("data").exists()
+
+
+@pytest.mark.slow
+def test_ready_tokens_need_no_text_and_are_never_altered(server):
+    def held():
+        return {
+            path: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path("data").rglob("*") if path.is_file()
+        }
+
+    Path("val.txt").write_text(prose(60, seed=1), encoding="utf-8")
+    train.main(["--prepare", "--text", "text.txt", f"{server.url}/more.txt", "--val-text", "val.txt"])
+    before = held()
+    flags = [*TINY, "--steps", "2", "--seeds", "1", "--out", "out"]
+    Path("text.txt").rename("gone.txt")
+    compare.main([*flags, "--try=--lr 0.03"])
+    assert results()[0]["verdict"] == "unclear"
+    Path("gone.txt").rename("text.txt")
+    compare.main([*flags, "--try=--tokenizer char"])
+    assert results()[0]["verdict"] == "unclear" and held() == before and len(server.requests) == 1
+    assert len({path.read_bytes() for path in Path("out").glob("data-*/train.bin")}) == 2
 
 
 @pytest.mark.slow
@@ -118,12 +269,12 @@ def test_a_run_that_only_tokenizes_is_no_baseline(capsys):
 def test_flags_are_judged_and_ctrl_c_loses_no_run():
     flags = [*RUN, "--seeds", "2", "--try=--grad-clip 1", "--try=--lr 1e-6 --lr-embed 0", "--try=--lr 1e30"]
     with started(*flags) as one:
-        list(itertools.takewhile(lambda line: not line.startswith("1 of"), one.stderr))
+        list(itertools.takewhile(lambda line: not line.startswith("baseline, seed 0"), one.stderr))
         one.send_signal(signal.SIGINT)
     assert one.returncode == 130
     [first] = Path("out").glob("*/scores.json")
     written = first.stat().st_mtime_ns
-    compare.main(flags)
+    compare.main([*flags, "--jobs", "2"])
     assert [row["verdict"] for row in results()] == ["unclear", "worse", "failed"]
     assert results()[0]["difference"] == 0 and "lower --lr" in results()[2]["why"]
     assert first.stat().st_mtime_ns == written and len(list(Path("out").glob("data-*"))) == 1
@@ -135,30 +286,30 @@ def test_ctrl_c_just_as_a_run_starts_ends_that_run(monkeypatch):
     def start_and_interrupt(_, **options):
         children.append(start([sys.executable, "-c", "import time; time.sleep(20)"], **options))
         signal.raise_signal(signal.SIGINT)
-        return children[0]
+        return children[-1]
 
     monkeypatch.setattr(subprocess, "Popen", start_and_interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        compare.run(Path(), {}, Path("data"), Path("out"))
-    assert children[0].wait(5) != 0
+    with pytest.raises(SystemExit, match="130"):
+        compare.side_by_side(compare.run, [(Path(), {}, Path("data"), Path("out"))] * 50)
+    assert len(children) < 50 and all(child.wait(5) != 0 for child in children)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="a program cannot catch this signal there")
-def test_sigterm_ends_the_run_too():
-    with started(*RUN, "--steps", "100000", "--try=--fast") as one:
-        while not list(Path("out").glob("*/ckpt_*.pt")):
+def test_sigterm_ends_every_run_too():
+    with started(*RUN, "--steps", "100000", "--lr", "0.01,0.02", "--jobs", "2", "--try=--fast") as one:
+        while len(list(Path("out").glob("*/ckpt_*.pt"))) < 2:
             assert one.poll() is None
             time.sleep(0.02)
         one.terminate()
-    [folder] = Path("out").glob("baseline-*")
-    for _ in range(100):  # a run holds its folder's lock for as long as it lives
-        with contextlib.suppress(BlockingIOError), files.lock(folder, wait=False):
-            break
-        time.sleep(0.05)
-    else:
-        pytest.fail("train.py runs on")
-    assert one.returncode == 128 + signal.SIGTERM and not (folder / "ckpt_final.pt").exists()
+    for folder in Path("out").glob("baseline-*"):
+        for _ in range(100):  # a run holds its folder's lock for as long as it lives
+            with contextlib.suppress(BlockingIOError), files.lock(folder, wait=False):
+                break
+            time.sleep(0.05)
+        else:
+            pytest.fail("train.py runs on")
+    assert one.returncode == 128 + signal.SIGTERM and not list(Path("out").glob("*/ckpt_final.pt"))
 
 
 @pytest.mark.slow
@@ -224,12 +375,13 @@ def test_an_edit_is_judged_against_the_commit_and_a_flag_against_the_edit(edit):
 @pytest.mark.slow
 def test_an_edit_that_lower_cases_the_text_gets_no_verdict(edit):
     Path("text.txt").write_text(prose(800).title(), encoding="utf-8")
+    train.main(["--prepare", "--text", "text.txt"])  # these tokens must not hide the edit
     lower = """
 plain_encode = Tokenizer.encode
 Tokenizer.encode = lambda self, text, *more, **options: plain_encode(self, text.lower(), *more, **options)
 """
     edit("tokenizer.py", "\nif __name__ ==", lower)
-    compare.main([*RUN, "--seeds", "1", "--against", "HEAD"])
+    compare.main([*TINY, "--steps", "2", "--out", "out", "--seeds", "1", "--against", "HEAD"])
     [tree] = results()
     assert tree["verdict"] == "none" and "other bytes" in tree["why"] and "difference" not in tree
 
@@ -237,18 +389,18 @@ Tokenizer.encode = lambda self, text, *more, **options: plain_encode(self, text.
 @pytest.mark.slow
 def test_under_minutes_one_pilot_run_chooses_the_shape_for_all():
     compare.main([*TINY, "--text", "text.txt", "--out", "out", "--minutes", "0.01", "--seeds", "1", "--try=--lr 0.03"])
-    assert len(list(Path("out").glob("*-pilot-*"))) == 1 and results()[0]["differs"]["lr"] == 0.03
+    assert len(list(Path("out").glob(f"*-seed{compare.TRIAL}-*"))) == 1 and results()[0]["differs"]["lr"] == 0.03
 
 
-def test_a_run_is_reused_only_with_the_same_code_flags_and_text(monkeypatch):
-    def times_run(code="a", **flags):
-        compare.contents.cache_clear()
-        variant = compare.Variant("baseline", Path(code), {}, None, {"text": ["text.txt"]} | flags, Path("out/data"))
-        compare.run_once(variant, 0, "seed0", len)
-        return len(calls)
+def test_a_run_is_reused_only_with_the_same_code_flags_and_text(pretend, monkeypatch):
+    def times_run(code="a", lr=1):
+        Path("out", code).mkdir(parents=True, exist_ok=True)
+        Path("out", code, "tokenizer.py").touch()
+        monkeypatch.setattr(compare, "copy_code", lambda *_: Path("out", code))
+        seen = pretend(lambda flags: 1)
+        compare.main([*RUN, "--seeds", "1", f"--try=--lr {lr}"])
+        return len(seen)
 
-    calls = []
-    monkeypatch.setattr(compare, "run", lambda *given: calls.append(given) or {"notes": []})
-    assert [times_run(), times_run(), times_run("b"), times_run(lr=0.1)] == [1, 1, 2, 3]
+    assert [times_run(), times_run(), times_run("b"), times_run(lr=2)] == [2, 2, 4, 5]
     Path("text.txt").write_text(prose(800, seed=1), encoding="utf-8")
-    assert times_run() == 4
+    assert times_run() == 7

@@ -170,7 +170,7 @@ def run(code: Path, flags: Flags, data: Path, out: Path, stage: Stage = PRETRAIN
 
     began = time.monotonic()
     said = ""
-    env = os.environ | {"PYTHONPATH": str(code)}
+    env = os.environ | {"PYTHONPATH": f"{code}{os.pathsep}{os.getenv('PYTHONPATH', code)}"}  # for a script in extras/
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, env=env) as process:
         PROCESSES.append(process)
         for raw in process.stderr or ():
@@ -345,7 +345,7 @@ def prepare(variant: Variant, args: Namespace) -> None:
     recipe = list(map(typed.get, corpus.RECIPE))
     read = [tokenizing_code(variant.code)]
     for key in PATHS:
-        read += [contents(Path(name)) for name in np.ravel(typed.get(key, []))]
+        read += [contents(Path(name)) for name in np.ravel(typed.get(key) or [])]
     if not typed.keys() & {"text", "chats", "pairs"}:  # the runs go on with what --data holds
         read += [args.ready, contents(args.data / "chats.jsonl")]
     variant.data = args.out / f"data-{fingerprint(recipe, read, args.is_alike)}"

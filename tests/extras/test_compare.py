@@ -139,6 +139,17 @@ def test_what_decides_the_score_cannot_vary(stage, change):
         compare.main(["--stage", stage, "--base", "base.pt", f"--try={change}"])
 
 
+def test_fine_tuning_runs_that_were_scored_on_other_replies_are_told_apart():
+    def scored(nats, tokens, size):
+        last = {"val": nats / tokens, "bpb": nats / np.log(2) / size}
+        Path("log.jsonl").write_text(
+            json.dumps({"args": {"base": ""}, "config": {}, "params": 1}) + "\n" + json.dumps(last)
+        )
+        return compare.read_result(Path(), Path())["scored"]
+
+    assert scored(700, 300, 1000) == scored(523.1, 300, 1000) != scored(700, 299, 996)
+
+
 def test_only_numbers_are_swept():
     changes = compare.read_changes("--lr=2e-2,0.01,0.02 --batch 4,4 --system 1,2", {}, compare.STAGES["sft"])
     assert changes == {"lr": (0.01, 0.02), "batch": 4, "system": "1,2"}

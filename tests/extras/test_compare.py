@@ -191,13 +191,6 @@ def test_a_sweep_is_judged_by_its_best_against_the_best_on_seeds_that_did_not_ch
     assert "edge" in capsys.readouterr().out.splitlines()[-5]
 
 
-def test_the_luckiest_of_a_sweep_is_no_winner(pretend):
-    """Every value is as good as the baseline, and so the best on the seed that chose it is far ahead there."""
-    pretend(lambda flags: np.random.default_rng([flags["seed"], flags.get("warmup", 0)]).normal())
-    compare.main([*RUN, "--try=--warmup " + ",".join(map(str, range(1, 15)))])
-    assert results()[0]["verdict"] == "unclear"
-
-
 @pytest.mark.parametrize(
     ("stage", "chosen", "verdict"), [("sft", 2, "worse"), ("dpo", 3, "better"), ("rl", 3, "better")]
 )

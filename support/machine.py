@@ -90,6 +90,10 @@ class Machine:
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
         _glibc("mallopt", _M_TRIM_THRESHOLD, 2**30)  # or each step pays to fault its large tensors in again
         _glibc("mallopt", _M_MMAP_THRESHOLD, 2**25)  # its documented maximum
+        # For a product in 16 bits, a CPU compiles code for each new shape, and two caches each keep 1,024 of those.
+        # Chats and replies come in every length, so that takes a gigabyte. A step needs only a few dozen at a time.
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+        os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
 
     def _join(self) -> None:
         if self.device.type == "mps":

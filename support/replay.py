@@ -87,13 +87,8 @@ def added_to(
 
 def divergence(model: GPT, x: Tensor, replayed: Tensor, base_ids: Tensor, base_p: Tensor) -> Any:
     """The sum, over the replayed tokens, of p * log(p / q): p is what was noted, and q what the model predicts now."""
-    at = where_needed(replayed)
-    if at is not ALL:  # a CPU also skips the padding that all these rows have
-        end = at.any(0).cumsum(0).argmax() + 1
-        x = x[:, :end]
-        at = at.nonzero(as_tuple=True)
-    logits, _ = model(x, at=at)
-    log_q = logits.float().log_softmax(-1)
+    logits, at = needed_logits(model, x, replayed)
+    log_q = logits.log_softmax(-1)
     log_q = log_q.gather(-1, base_ids[at].long())
     p = base_p[at]
     kl = F.kl_div(log_q, p, reduction="none").sum(-1)
@@ -101,6 +96,17 @@ def divergence(model: GPT, x: Tensor, replayed: Tensor, base_ids: Tensor, base_p
     kl += F.kl_div(q_rest.log(), _rest(p), reduction="none")
     kl = F.threshold(kl, 1e-5, 0.0)  # less is rounding, which Adam would turn into a full step for a rare token
     return (kl * replayed[at]).sum()
+
+
+def needed_logits(model: GPT, x: Tensor, mask: Tensor) -> tuple[Tensor, Any]:
+    """The logits of padded rows (B, T), in float32, and the index of their positions: at least those of the mask."""
+    at = where_needed(mask)
+    if at is not ALL:  # a CPU also skips the padding that all these rows have
+        end = at.any(0).cumsum(0).argmax() + 1
+        x = x[:, :end]
+        at = at.nonzero(as_tuple=True)
+    logits, _ = model(x, at=at)
+    return logits.float(), at
 
 
 def _rest(noted: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ from extras import lora, post_training
 from model import GPT
 from support import chats, demo, resume, splits
 from support.checkpoint import Start
-from support.console import progress, run_script
+from support.console import note, progress, run_script
 from support.flags import AUTO, Amount, Paths, Positive
 from support.log import Log
 from support.machine import Machine
@@ -163,16 +163,22 @@ def check_for_ruin(log: Log) -> None:
 
 
 def derive(args: Settings, pairs: int, start: Start, machine: Machine) -> Settings:
-    """One epoch, in small steps."""
-    batch = min(16, pairs)
+    """One epoch, in small steps. But a few dozen pairs need more than that, and larger steps.
+
+    The model ranks them all rightly within ten steps, long before the replies that it writes have changed.
+    """
+    batch, fewest_steps = min(16, pairs), 20
     if start.imported:  # each pair costs far more, and the model has far more to lose
-        batch = min(16, math.ceil(pairs / 32))
-        args = args.fill(lr=2e-4 if args.rank else 2e-5, beta=0.3, sft_weight=1.0)
+        batch, fewest_steps = min(16, math.ceil(pairs / 32)), 50
+    args = args.fill(batch=max(machine.devices, batch))
+    steps = max(fewest_steps, math.ceil(pairs / args.batch))
+    if start.imported:
+        adapters_lr = max(2e-4, round(0.02 / steps, 6))
+        args = args.fill(lr=adapters_lr if args.rank else 2e-5, beta=0.3, sft_weight=1.0)
     elif args.rank:
         args = args.fill(lr=3e-4)
-    args = args.fill(batch=max(machine.devices, batch), beta=0.1, sft_weight=0.0)
-    steps = max(20, math.ceil(pairs / args.batch))
-    return post_training.derive(args, pairs, steps, 0.04, start)
+    args = args.fill(beta=0.1, sft_weight=0.0)
+    return post_training.derive(args, pairs, steps, 0.04, start, machine)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -193,6 +199,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     chosen = [pair[0] for pair in train]
     val_chosen = [pair[0] for pair in val]
     post_training.teach(model, rows, dpo_loss, chosen, val_chosen, start, saver, also_validate, check_for_ruin)
+    note("an accuracy of 1 shows only that the model has begun to move: judge it by its replies to new prompts")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import sft
 from extras import lora
-from model import ALL, GPT
+from model import GPT
 from support import checkpoint, replay, replies, splits
 from support.checkpoint import Start
 from support.console import note, progress
@@ -21,7 +21,7 @@ from support.log import Log
 from support.machine import Machine
 from support.saving import Saver
 from tokenizer import Chat
-from train import Batch, Loss, Rows, derive_rates, fit, where_needed
+from train import Batch, Loss, Rows, derive_rates, fit
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,10 @@ def group_batch(examples: Sequence[sft.Example], group: int, args: Settings) -> 
 def log_probs(model: GPT, batch: Batch, temperature: float = 1.0) -> Tensor:
     """(B, G, T): the log of the probability that the model gives each token of a reply, and 0 everywhere else."""
     x, y, mask = (batch[name].flatten(0, 1) for name in ("x", "y", "reply_mask"))
-    at = where_needed(mask)
-    if at is not ALL:  # a CPU also skips the padding that all these rows have
-        end = int(at.any(0).nonzero().max()) + 1
-        x, y, at = x[:, :end], y[:, :end], at[:, :end]
-    logits, _ = model(x, at=at)
-    log_p = (logits.float() / temperature).log_softmax(-1)
+    logits, at = replay.needed_logits(model, x, mask)
+    log_p = (logits / temperature).log_softmax(-1)
     values = torch.zeros(mask.shape, device=mask.device)
-    values[:, : x.size(1)][at] = log_p.gather(-1, y[at][..., None])[..., 0]
+    values[at] = log_p.gather(-1, y[at][..., None])[..., 0]
     return (values * mask).view(batch["x"].shape)
 
 
@@ -105,12 +101,16 @@ def split(
     return train, val, args
 
 
-def derive(args: _S, prompts: int, steps: int, scale: float, start: Start) -> _S:
+def derive(args: _S, prompts: int, steps: int, scale: float, start: Start, machine: Machine) -> _S:
     """The rules that both stages have. Each brings its usual `steps`, and the `scale` of its learning rate."""
     if replay.can_chat(args, start) and start.imported:
         args = args.fill(replay=round(128 / args.context, 3))  # about two chats for each row
     if args.rank:
         args = args.unless_given(optimizer="adamw")
+    if args.rank and start.imported and machine.dtype != torch.float32:
+        # Autocast shares one 16-bit copy only of a weight that is trained. Of a frozen one it makes a new copy in each
+        # forward pass, replay's too, and all are kept for the backward pass, unless that computes the blocks again.
+        args = args.unless_given(checkpoint_activations=True)
     if args.epochs:
         steps = math.ceil(args.epochs * prompts / args.batch)
     args = args.fill(steps=steps, replay=0.0)

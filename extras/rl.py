@@ -200,7 +200,7 @@ def derive(args: Settings, prompts: int, start: Start, machine: Machine) -> Sett
         batch, steps = 4, 20
         args = args.fill(lr=2e-5)
     args = args.fill(batch=max(machine.devices, batch))
-    return post_training.derive(args, prompts, steps, 0.06, start)
+    return post_training.derive(args, prompts, steps, 0.06, start, machine)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

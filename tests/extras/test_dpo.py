@@ -21,8 +21,8 @@ from helpers import (
 )
 
 import sample
-from extras import dpo, post_training
-from support import UserError, chats, checkpoint
+from extras import dpo
+from support import UserError, chats, checkpoint, replay
 from support.machine import Machine
 
 PAIRS = [
@@ -80,7 +80,7 @@ def test_the_loss_and_its_gradient_are_the_papers(tok, make, sft_weight, how, mo
     model.checkpoint_activations = how == "recomputed"
     batch = batch_of(tok, PAIRS, reference, context=context, compile=how == "padded")
     if how == "padded":  # as on a GPU, which computes every position
-        monkeypatch.setattr(post_training, "where_needed", lambda mask: ...)
+        monkeypatch.setattr(replay, "where_needed", lambda mask: ...)
     loss = dpo.dpo_loss(model, batch, dpo.Settings(beta=0.3, sft_weight=sft_weight))["loss"]
     loss.backward()
     assert loss.item() == pytest.approx(wanted.item(), rel=1e-4)
@@ -175,3 +175,23 @@ def test_an_imported_model_on_the_default_pairs():
     imported()
     dpo.main(["--base", "model.pt", "--steps", "2", "--batch", "2", "--val-frac", "0.01", "--lr", "0.001"])
     assert log("runs/dpo", "val")[-1]["val_margin"] > 0 and checkpoint.load("runs/dpo/ckpt_final.pt")[1].imported
+
+
+@pytest.mark.slow
+def test_no_16_bit_copy_of_a_frozen_matrix_is_kept_for_the_backward_pass():
+    their_model(intermediate_size=200)
+    imported()
+    flags = [*"--base model.pt --rank 2 --steps 1 --replay 0 --dtype bfloat16".split(), "--pairs", write_pairs(4)]
+    kept = set()
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: kept.add(saved.shape) or saved, lambda saved: saved):
+        dpo.main(flags)
+        assert kept and (32, 200) not in kept
+        dpo.main([*flags, "--no-checkpoint-activations"])
+        assert (32, 200) in kept
+
+
+@pytest.mark.parametrize(("pairs", "epochs"), [(54, 1.85), (16_000, 1)])
+def test_an_imported_model_meets_a_few_pairs_twice_and_many_once(pairs, epochs):
+    start = SimpleNamespace(imported=True, content={}, config=random_model().config, memory={})
+    args = dpo.derive(dpo.Settings(rank=4, context=64), pairs, start, Machine("cpu"))
+    assert args.steps * args.batch / pairs == pytest.approx(epochs, abs=0.01)

@@ -371,3 +371,22 @@ def test_the_pages_of_a_token_file_are_handed_back_and_can_be_read_again():
     assert resident() > 4000
     unmap_pages(tokens)
     assert resident() == 0 and tokens.sum() == total
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or Machine("cpu").dtype != torch.bfloat16, reason="needs Linux and bfloat16"
+)
+def test_products_of_ever_new_shapes_do_not_add_up_in_memory():
+    program = """if True:
+        import os, torch
+        from support.machine import Machine
+        for name in [name for name in os.environ if name.endswith("CACHE_CAPACITY")]:  # another test's Machine set them
+            del os.environ[name]
+        Machine("cpu")
+        for rows in range(64, 564):
+            torch.ones(rows, 64).bfloat16() @ torch.ones(64, 64).bfloat16()
+            print(open("/proc/self/statm").read().split()[1])  # the resident pages
+    """
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT)
+    pages = list(map(int, output.split()))
+    assert pages[-1] - pages[250] < 0.25 * (pages[250] - pages[0])

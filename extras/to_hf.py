@@ -1,10 +1,11 @@
 """One of our checkpoints, as a folder that Hugging Face's transformers loads with no custom code.
 
     python -m extras.to_hf runs/chat/ckpt_final.pt --out runs/hf
+    python -m extras.to_hf runs/lora/ckpt_final.pt --out runs/peft --adapter HuggingFaceTB/SmolLM2-135M-Instruct
 
 The model is a Qwen or a Llama already, so its weights need only new names. The work is in the tokenizer, which is
-rebuilt in the `tokenizers` library so that it gives the same ids. A fork may compute something else, so `converted`
-compares the two before anything is saved.
+rebuilt in the `tokenizers` library so that it gives the same ids. A fork may compute something else, so `_check`
+compares the two before anything is saved. With --adapter, only the adapters of a LoRA run are saved, as peft has them.
 """
 
 import json
@@ -16,7 +17,7 @@ from typing import Any
 
 import torch
 
-from extras import weight_names
+from extras import lora, weight_names
 from model import GPT, Config
 from support import UserError, checkpoint, flags, hub
 from support.console import need, note, run_script
@@ -34,12 +35,13 @@ A {name} of {params:,} parameters, with {cfg.depth} layers and a context of {cfg
 ```python
 from transformers import pipeline
 
-generate = pipeline("text-generation", "path/to/this/folder")
+generate = pipeline("text-generation", "path/to/this/folder", dtype="float32")
 print(generate({prompt}, max_new_tokens=60)[0]["generated_text"])
 ```
 
 A small model repeats its training data and makes things up. Before sharing it, say here what it learned from, and
 under which licence.
+
 """
 
 
@@ -96,45 +98,29 @@ def _describe(folder: Path, config: Any, cfg: Config, tok: Tokenizer, chat: bool
         (folder / f"{name}.json").write_text(text, encoding="utf-8")
 
 
-def _check_ids(theirs: Any, tok: Tokenizer, chat: bool) -> None:
+@torch.no_grad()
+def _check(theirs: Any, model: GPT, tok: Tokenizer, content: dict[str, Any]) -> None:
+    """Refuse the export unless transformers finds the same ids and the same logits."""
+    with tempfile.TemporaryDirectory() as folder:
+        _describe(Path(folder), theirs.config, model.config, tok, content["chat"])
+        their_tok = need("transformers").AutoTokenizer.from_pretrained(folder)
     mistake = "transformers would give other ids than Tokenizer.%s does. If you edited that, undo it"
     text = hub.PROBE + b"".join(tok.token_bytes).decode(errors="ignore")  # and then the whole vocabulary
-    ids = theirs.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+    ids = their_tok.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
     if ids != tok.encode(text):
         raise UserError(mistake % "encode")
-    if chat:
+    if content["chat"]:
         turns = [{"role": role, "content": hub.PROBE} for role in ("user", "assistant", "user")]
-        prompt = theirs.apply_chat_template(turns, add_generation_prompt=True, tokenizer_kwargs={"verbose": False})
+        prompt = their_tok.apply_chat_template(turns, add_generation_prompt=True, tokenizer_kwargs={"verbose": False})
         if prompt["input_ids"] != tok.render(turns, prompt=True)[0]:
             raise UserError(mistake % "render")
 
-
-@torch.no_grad()
-def converted(model: GPT, tok: Tokenizer, content: dict[str, Any]) -> Any:
-    """The checkpoint as transformers' own model. It is refused unless that finds the same ids and the same logits."""
-    transformers = need("transformers")
-    cfg, chat = model.config, content.get("chat", False)
-    start, end = weight_names.start_and_end(tok, chat)
-    settings = weight_names.settings(cfg)
-    config = transformers.AutoConfig.for_model(**settings, bos_token_id=tok[start], eos_token_id=tok[end])
-    with tempfile.TemporaryDirectory() as folder:
-        _describe(Path(folder), config, cfg, tok, chat)
-        _check_ids(transformers.AutoTokenizer.from_pretrained(folder), tok, chat)
-
-    weights, left_out = weight_names.weights(model)
-    if left_out:  # such as a head that is only for training
-        note(f"leaving out the weights that no other runtime has: {', '.join(left_out)}")
-    transformers.logging.disable_progress_bar()
-    their_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    theirs = their_class.from_pretrained(None, config=config, state_dict=weights, ignore_mismatched_sizes=True)
-    stops = dict.fromkeys([tok[end], *tok.special_tokens.values()])  # as in sample.py, any special token ends a text
-    theirs.generation_config.update(eos_token_id=list(stops), pad_token_id=tok[start])
-
-    length = cfg.context
+    name = type(theirs).__name__
+    length = model.config.context
     if tok.imported:  # its context may be 128,000 tokens, and checking all of those would take hours
         trained_on = content.get("args", {}).get("context") or 0
         length = min(length, max(2048, trained_on))
-    note(f"comparing the logits with those of transformers' {their_class.__name__}, on {length:,} tokens")
+    note(f"comparing the logits with those of transformers' {name}, on {length:,} tokens")
     rng = torch.Generator().manual_seed(0)
     x = torch.randint(len(tok), (1, length), generator=rng)
     wanted = theirs(x, use_cache=False).logits
@@ -143,10 +129,62 @@ def converted(model: GPT, tok: Tokenizer, content: dict[str, Any]) -> Any:
     is_same = gaps <= wanted.std() / 200  # rounding gives a twentieth of that
     if not is_same.all():
         raise UserError(
-            f"this model is not a {their_class.__name__}: its logits differ by up to {gaps.max():.2g}, "
+            f"this model is not a {name}: its logits differ by up to {gaps.max():.2g}, "
             f"from token {is_same.int().argmin() + 1} of {length} on.\n"
             "No other runtime has your changes to model.py. Undo them and train again, or run it with sample.py."
         )
+
+
+def converted(model: GPT, tok: Tokenizer, content: dict[str, Any]) -> Any:
+    """The checkpoint as transformers' own model."""
+    transformers = need("transformers")
+    start, end = weight_names.start_and_end(tok, content["chat"])
+    settings = weight_names.settings(model.config)
+    config = transformers.AutoConfig.for_model(**settings, bos_token_id=tok[start], eos_token_id=tok[end])
+    weights, left_out = weight_names.weights(model)
+    if left_out:  # such as a head that is only for training
+        note(f"leaving out the weights that no other runtime has: {', '.join(left_out)}")
+    their_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    theirs = their_class.from_pretrained(None, config=config, state_dict=weights, ignore_mismatched_sizes=True)
+    stops = dict.fromkeys([tok[end], *tok.special_tokens.values()])  # as in sample.py, any special token ends a text
+    theirs.generation_config.update(eos_token_id=list(stops), pad_token_id=tok[start])
+    _check(theirs, model, tok, content)
+    return theirs
+
+
+@torch.no_grad()
+def _adapted(model: GPT, tok: Tokenizer, content: dict[str, Any], base: str) -> Any:
+    """The published model `base`, with the checkpoint's adapters as peft's own.
+
+    Their q, k and v are three layers, and ours are one. So each of theirs gets all of A, and its own rows of B.
+    """
+    adapters = content.get("adapters")
+    if not adapters:
+        raise UserError("only extras.lora, or DPO or RL with --rank, leaves adapters: export this without --adapter")
+    peft, run = need("peft"), content["args"]
+    alpha = run.get("alpha", lora.Settings.alpha)
+    config = peft.LoraConfig(r=run["rank"], lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
+    hub.folder(base)  # downloads its safetensors, or says why not
+    load = need("transformers").AutoModelForCausalLM.from_pretrained
+    remedy = "Name the model that the LoRA run began from. If that was trained further, export without --adapter."
+    with hub.blaming(f"{base} with these adapters is not this model", remedy):
+        published = load(base, dtype="float32", use_safetensors=True, trust_remote_code=False)
+        theirs = peft.get_peft_model(published, config).eval()  # this puts new adapters into `published`
+        for layer in {name.partition(".adapter.")[0] for name in adapters}:
+            A, B = adapters[f"{layer}.adapter.A"], adapters[f"{layer}.adapter.B"]
+            parts, _ = weight_names.weights(model, {f"{layer}.weight": B})
+            for name, rows in parts.items():
+                their_layer = published.get_submodule(name.removesuffix(".weight"))
+                their_layer.lora_A.default.weight.copy_(A)
+                their_layer.lora_B.default.weight.copy_(rows)
+
+        theirs.merge_adapter()  # as ours are. Logits alone might miss a change, such as to a rare token's embedding
+        weights, _ = weight_names.weights(model)
+        for name, weight in weights.items():
+            if not weight.allclose(published.get_parameter(name), atol=1e-6):
+                raise UserError(f"{name} has changed outside the adapters")
+        theirs.unmerge_adapter()
+    _check(published, model, tok, content)
     return theirs
 
 
@@ -163,29 +201,40 @@ def read_inputs(parser: flags.Parser, argv: Sequence[str] | None) -> tuple[Names
         raise UserError(f"{args.ckpt} is a {type(model).__name__}, and only the GPT of model.py can be exported")
     if weight_names.family(cfg) == "llama" and cfg.width % cfg.heads:
         raise UserError("transformers' Llama needs heads that divide the width, and this model's do not")
-    return args, model.eval(), tok, content
+    need("transformers").logging.disable_progress_bar()
+    return args, model.eval(), tok, {"chat": False} | content
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args, model, tok, content = read_inputs(flags.Parser(__doc__), argv)
-    chat = content.get("chat", False)
-    theirs = converted(model, tok, content)
+    parser = flags.Parser(__doc__)
+    parser.add_argument("--adapter", metavar="BASE", help="save only the adapters, for this hub name or folder")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"], help="(float32)")
+    args, model, tok, content = read_inputs(parser, argv)
+    chat = content["chat"]
     is_ours = content.get("from_scratch", not tok.imported)
+    origin = "It started at random." if is_ours else "It derives from an imported model, whose licence applies."
+    if args.adapter:
+        theirs = _adapted(model, tok, content, args.adapter)
+        origin += f" Here are only its LoRA adapters, for {args.adapter}. To load them, install peft."
+    else:
+        theirs = converted(model, tok, content)
     card = _CARD.format(
         kind="chat" if chat else "base",
         name=type(theirs).__name__,
         params=theirs.num_parameters(),
         cfg=model.config,
-        origin="It started at random." if is_ours else "It derives from an imported model, whose licence applies.",
+        origin=origin,
         prompt='[{"role": "user", "content": "Hello!"}]' if chat else '"The"',
     )
     args.out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".flatgpt-", dir=args.out.parent) as name:  # all of it, or none
         partial = Path(name)
+        (partial / "README.md").write_text(card, encoding="utf-8")  # peft adds the base model's name to it
         with hub.blaming(f"{args.out} cannot be written"):
-            theirs.save_pretrained(partial)
+            theirs.to(getattr(torch, args.dtype)).save_pretrained(partial)
         _describe(partial, theirs.config, model.config, tok, chat)
-        (partial / "README.md").write_text(card, encoding="utf-8")
+        if args.adapter:  # with this file, transformers would look here for the base model's weights
+            (partial / "config.json").unlink()
         mode = (partial / "README.md").stat().st_mode  # safetensors lets only its owner read the weights
         args.out.mkdir(exist_ok=True)
         for path in partial.iterdir():

@@ -90,13 +90,13 @@ def settings(cfg: Config) -> dict[str, Any]:
     return found | {"model_type": family(cfg), "rope_theta": cfg.rope_base}
 
 
-def weights(model: GPT) -> tuple[dict[str, Tensor], list[str]]:
+def weights(model: GPT, only: dict[str, Tensor] | None = None) -> tuple[dict[str, Tensor], list[str]]:
     """The weights under transformers' names, and the names of those that only a fork has.
 
-    The tensors are views: writing to them changes the model.
+    The tensors are views: writing to them changes the model. `only` has tensors to name in place of the model's own.
     """
     found, others = {}, []
-    for name, weight in model.state_dict().items():
+    for name, weight in (only or model.state_dict()).items():
         if model.config.kind == "gpt2":  # its blocks store their matrices transposed
             parts = [_GPT2_PARTS.get(part, part) for part in name.split(".")]
             found[".".join(parts)] = weight.t() if parts[0] == "h" else weight

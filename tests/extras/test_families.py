@@ -30,7 +30,7 @@ from helpers import (
 import sample
 import sft
 import train
-from extras import lora, to_gguf
+from extras import lora, to_gguf, to_hf
 from support import UserError, checkpoint, int8
 
 WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -248,6 +248,8 @@ def test_it_learns_a_chat_that_transformers_then_gives(family, stage, flags):
     back, back_tok = exported("runs/chat/ckpt_final.pt")
     x = back_tok.apply_chat_template(taught[:1], add_generation_prompt=True, return_tensors="pt")["input_ids"]
     assert back_tok.decode(back.generate(x, max_new_tokens=9)[0, x.size(1) :]) == "flew on" + back_tok.eos_token
+    if stage is lora:  # it refuses unless peft gives the same weights and logits
+        to_hf.main(["runs/chat/ckpt_final.pt", "--adapter", "theirs", "--out", "peft"])
     if family == "Qwen2":
         name = "blocks.0.attn.qkv.bias"
         assert torch.equal(before[name], weights("runs/chat")[name]) == (stage is lora)

@@ -14,14 +14,18 @@ from helpers import (
     chat,
     exported,
     ids,
+    imported,
     prose,
+    refused,
     save,
+    their_model,
     write_chats,
+    write_pairs,
 )
 
 import model as model_py
-from extras import to_gguf, to_hf
-from support import UserError, chats
+from extras import dpo, lora, to_gguf, to_hf
+from support import UserError, chats, checkpoint
 from tokenizer import Tokenizer
 
 
@@ -191,3 +195,67 @@ def test_the_folder_has_what_transformers_4_reads(tok):
     assert config["architectures"] == ["LlamaForCausalLM"]
     assert of_tokenizer["tokenizer_class"] == "PreTrainedTokenizerFast"
     assert len({path.stat().st_mode for path in Path("hf").iterdir()}) == 1  # whoever may read one may read all
+
+
+def test_bfloat16_halves_the_weights_and_only_rounds_them(tok):
+    from transformers import AutoModelForCausalLM
+
+    save(tok)
+    whole = exported()[0].state_dict()
+    to_hf.main(["model.pt", "--out", "half", "--dtype", "bfloat16"])
+    for name, weight in AutoModelForCausalLM.from_pretrained("half").state_dict().items():
+        assert weight.dtype == torch.bfloat16 and weight.equal(whole[name].bfloat16())
+    assert Path("half/model.safetensors").stat().st_size < 0.52 * Path("hf/model.safetensors").stat().st_size
+
+
+def adapt(base="model.pt", *flags, out="lora"):
+    chats = write_chats("chats.jsonl", [chat("the owl", "flew on")])
+    usual = ["--steps=3", "--replay=0", "--rank=2", "--alpha=5", "--lr=0.02", "--context=64"]
+    lora.main(["--base", base, "--chats", chats, "--out", out, *usual, *flags])
+    return f"{out}/ckpt_final.pt"
+
+
+@pytest.mark.parametrize(("family", "stage"), [("Llama", lora), ("Qwen3", dpo)], ids=["lora", "dpo"])
+def test_peft_gives_our_logits_with_the_adapters_alone(family, stage):
+    from peft import AutoPeftModelForCausalLM
+    from safetensors.torch import load_file
+    from transformers import AutoTokenizer
+
+    base = their_model(family, eos_token_id=2)[0]
+    imported()
+    if stage is lora:
+        adapt("model.pt", "--system", "Be a cat.")
+    else:
+        dpo.main(f"--base model.pt --pairs {write_pairs(4)} --rank 2 --steps 2 --replay 0 --out lora".split())
+    to_hf.main(["lora/ckpt_final.pt", "--adapter", "theirs", "--out", "peft"])
+    (model, tok, _), x = checkpoint.load("lora/ckpt_final.pt"), ids(2, 70)
+    found = AutoPeftModelForCausalLM.from_pretrained("peft")(x).logits
+    torch.testing.assert_close(found, model(x)[0], atol=1e-4, rtol=1e-4)
+    assert (found - base(x).logits).abs().max() > 0.01
+    saved = load_file("peft/adapter_model.safetensors")
+    assert len(saved) == 2 * 7 * 2 and all(".lora_" in name for name in saved)
+    assert (
+        AutoTokenizer.from_pretrained("peft").apply_chat_template(chat("hi"))["input_ids"] == tok.render(chat("hi"))[0]
+    )
+    assert "base_model: theirs" in Path("peft/README.md").read_text() and not Path("peft/config.json").exists()
+
+
+def test_adapters_are_refused_unless_they_are_the_whole_change_to_the_named_model(capsys):
+    def says(path, base="theirs"):
+        return refused(to_hf.main, [path, "--adapter", base, "--out", "new/peft"], capsys)
+
+    their_model(tie_word_embeddings=False, eos_token_id=2)
+    imported()
+    assert "without --adapter" in says("model.pt")
+    once = adapt()
+    assert "neither a model's folder nor a hub name" in says(once, "no/such/folder")
+    assert "q_proj.weight has changed outside the adapters" in says(adapt(once, out="twice"))
+    content = torch.load(once)
+    content["model"]["embed.weight"][399, 0] += 1e-4  # far too little to show in the logits
+    torch.save(content, "edited.pt")
+    assert "embed_tokens.weight has changed" in says("edited.pt")
+    settings = json.loads(Path("theirs/config.json").read_bytes())
+    Path("theirs/config.json").write_text(json.dumps(settings | {"rms_norm_eps": 0.1}))
+    assert "logits differ" in says(once)
+    their_model(hidden_size=64)
+    assert "theirs with these adapters is not this model" in says(once) and not Path("new").exists()

@@ -1,6 +1,7 @@
 """A report card: what the default chats have taught a model.
 
     python -m extras.report runs/chat/ckpt_final.pt
+    python -m extras.report runs/tool/ckpt_final.pt --calculator     # for a model from extras/tools.py
 
 A low loss on the training chats may only mean that the model knows them by heart. Generalisation is doing well on cases
 that it has never seen. So every lesson but the first is marked on held-out cases: sums, names and questions that are in
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import sample
+from extras import tools
 from model import GPT
 from support import checkpoint, demo, flags
 from support.console import note, run_script, show
@@ -79,10 +81,10 @@ def _converse(cases: list[_Case], reply_to: Callable[[list[Chat]], list[str]]) -
     return chats
 
 
-def _print_card(reply_to: Callable[[list[Chat]], list[str]]) -> list[float]:
+def _print_card(reply_to: Callable[[list[Chat]], list[str]], lessons: dict[str, list[_Case]]) -> list[float]:
     """Print each lesson's mark, and return them. The example is a right one if most are right, and else a wrong one."""
     marks = []
-    for title, cases in _lessons().items():
+    for title, cases in lessons.items():
         chats = _converse(cases, reply_to)
         right = []
         for case, chat in zip(cases, chats, strict=True):
@@ -96,19 +98,31 @@ def _print_card(reply_to: Callable[[list[Chat]], list[str]]) -> list[float]:
     return marks
 
 
+def _print_products(write: Callable[[Chat], str]) -> None:
+    def last_reply(chat: Chat) -> str:
+        turns = tools.respond(chat, write, tools.CALCULATOR, tell=lambda _: None)
+        return turns[-1]["content"]
+
+    cases = [_Case([f"What is {a} * {b}?"], rf"(?<!\d){a * b}\D*$") for a, b in demo.HELD_OUT_PRODUCTS]
+    _print_card(lambda chats: list(map(last_reply, chats)), {"Using a tool: new products": cases})
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = flags.Parser(__doc__)
     parser.add_argument("ckpt", metavar="CKPT")
+    parser.add_argument("--calculator", action="store_true", help="also ask for products, and run the model's calls")
     add_flags(parser, MachineSettings)
     args = parser.parse_args(argv)
     model, tok, _ = checkpoint.load(args.ckpt, args.data)
     for_sampling(model, args.device, args.dtype)
-    marks = _print_card(lambda chats: replies(model, tok, chats))
+    marks = _print_card(lambda chats: replies(model, tok, chats), _lessons())
     if sum(mark < 0.05 for mark in marks) >= 3:
         note(
             "this model does not seem to have been taught these lessons. sft.py teaches them if it is given no "
             f"--chats, and finds no other chats in {Path(args.data, 'chats.jsonl')}: move that file away first"
         )
+    if args.calculator:
+        _print_products(lambda chat: replies(model, tok, [chat])[0])
 
 
 if __name__ == "__main__":

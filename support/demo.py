@@ -24,6 +24,7 @@ from typing import NamedTuple
 from support import files
 from support.console import note
 from support.corpus import LIBRARY, library_files
+from tokenizer import Chat
 
 # How much there is of each lesson: about a million tokens in all, which sft.py takes a few minutes to learn.
 _FUNCTIONS = 320  # whose docstrings are taught
@@ -47,13 +48,17 @@ def write_chats(path: Path) -> None:
     rng = random.Random(0)
     words = _words()
     exchanges = _exchanges(rng, words)
+    chats = []
+    for conversation in _conversations(exchanges, rng, words):
+        turns = zip(itertools.cycle(["user", "assistant"]), itertools.chain(*conversation))
+        chats.append([{"role": role, "content": text} for role, text in turns])
+    save(chats, path)
+
+
+def save(chats: list[Chat], path: Path) -> None:
     with files.replacing(path) as file:
-        for chat in _conversations(exchanges, rng, words):
-            turns = []
-            for question, reply in chat:
-                turns.append({"role": "user", "content": question})
-                turns.append({"role": "assistant", "content": reply})
-            file.write(json.dumps({"messages": turns}).encode() + b"\n")
+        for chat in chats:
+            file.write(json.dumps({"messages": chat}).encode() + b"\n")
 
 
 def _words() -> list[str]:
@@ -282,6 +287,9 @@ _SUMS = ["What is {} + {}?", "What is {} + {}?", "What is {}+{}?", "what is {}+{
 _STORIES = ["I have {} {things} and get {} more. How many do I have?"]
 _THINGS = ["apples", "cards", "pens", "boxes"]
 _NUMBERS = {1: range(10), 2: range(10, 100), 3: range(100, 1000)}  # by their count of digits
+# The report asks for these products, and extras/tools.py never teaches them.
+_rng = random.Random("products")
+HELD_OUT_PRODUCTS = [(_rng.randrange(1000, 10_000), _rng.randrange(10, 1000)) for _ in range(200)]
 
 _INTRODUCTIONS = ["My name is {}.", "My name is {}.", "My name is {}", "my name is {}", "Hi, I am {}."]
 _ASKING_THE_NAME = ["What is my name?", "What is my name?", "what is my name", "What's my name?", "Who am I?"]

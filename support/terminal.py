@@ -128,7 +128,9 @@ def _obey(command: str, text: str, chat: Chat, first_turns: int) -> str | None:
         chat[:] = system + turns[:first_turns]
         return "(a new conversation)"
     elif len(turns) > first_turns:
-        del chat[-2:]
+        while chat[-1]["role"] != "user":  # the reply, and any calls and results of extras/tools.py
+            chat.pop()
+        chat.pop()
         return "(the last exchange is forgotten)"
     else:
         note("there is nothing to undo")
@@ -155,13 +157,13 @@ def _check_open() -> None:
 
 @contextlib.contextmanager
 def forgiving() -> Iterator[None]:
-    """At a terminal, a mistake costs only its message. In a pipeline it ends the script, or a reply is missing."""
+    """At a terminal, a mistake or Ctrl-C costs only its message. A pipeline ends, or a reply would be missing."""
     try:
         yield
-    except UserError as error:
+    except (UserError, KeyboardInterrupt) as error:
         if not sys.stdin.isatty():
             raise
-        note(f"not sent: {error}")
+        note(f"not sent: {error}" if error.args else "\n(stopped, and forgotten)")
 
 
 def as_text(tok: Tokenizer, prompt: list[int], kept: list[int], tokens: Iterable[int]) -> Iterator[str]:

@@ -34,16 +34,20 @@ def pupil(can_add=True, can_recall=True):
     return lambda chats: [reply(turns) for turns in chats]
 
 
+def marks(reply_to):
+    return report._print_card(reply_to, report._lessons())
+
+
 def test_a_pupil_who_knows_everything_gets_full_marks(capsys):
-    assert report._print_card(pupil()) == [1, 1, 1, 1, 1]
+    assert marks(pupil()) == [1, 1, 1, 1, 1]
     card = capsys.readouterr().out
     assert card.count("100%") == card.count("bot> ") == 5 and "wrong" not in card
 
 
 def test_each_lesson_is_marked_on_its_own(capsys):
-    assert report._print_card(pupil(can_add=False, can_recall=False)) == [1, 0, 0.2, 1, 0]
+    assert marks(pupil(can_add=False, can_recall=False)) == [1, 0, 0.2, 1, 0]
     assert capsys.readouterr().out.count("(wrong)") == 3
-    assert report._print_card(lambda chats: ["I don't know."] * len(chats)) == [0, 0, 0, 1, 0]
+    assert marks(lambda chats: ["I don't know."] * len(chats)) == [0, 0, 0, 1, 0]
 
 
 def test_batched_replies_are_those_of_sample(tok):

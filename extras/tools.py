@@ -87,7 +87,7 @@ def load(path: Path) -> Tools:
     module.__file__ = str(path)
     sys.path.append(str(path.parent))  # it may import the files beside it
     exec(compile(path.read_bytes(), path, "exec"), vars(module))  # you wrote this, and the model did not
-    tools = {}
+    tools: Tools = {}
     for name, function in inspect.getmembers(module, inspect.isroutine):
         if inspect.getmodule(function) is module and not name.startswith("_"):
             tools[name] = function

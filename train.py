@@ -115,7 +115,7 @@ class Settings(Training, ReadingSettings):  # ReadingSettings adds --field, --sp
     minutes: Positive | None = None  # or time this machine, and choose the depth and the tokens that take this long
     out: str = "runs/base"  # the folder of checkpoints and log.jsonl
     # Shortcuts for a small model, which a bare run does not take
-    fast: bool = False  # --from-counts, a narrower --ffn-width, and sampled softmax
+    fast: bool = False  # --from-counts, sampled softmax, a larger --vocab and thinner blocks
     from_counts: bool | None = None  # start both embeddings from the text's bigram counts; --fast does in a short run
     full_softmax: bool = False  # with --fast, train on the logits of the whole vocabulary all the same
     softmax_draw: Literal["groups", "frequency", "uniform"] = "groups"  # how the sampled softmax draws its ids
@@ -432,10 +432,9 @@ def derive(args: Settings, text_tokens: int, machine: Machine, start: Start | No
     args = derive_shape(args, text_tokens, machine.device.type)
     args = derive_length(args, text_tokens, machine.devices, imported)
     args = derive_rates(args, args.width, 0.3 if args.init else 1.0, imported)
-    args = derive_regularization(args, text_tokens)
     if args.fast or args.from_counts:
-        args = bigram_start.adjusted(args)
-    return args
+        args = bigram_start.adjusted(args, text_tokens)
+    return derive_regularization(args, text_tokens)
 
 
 def derive_shape(args: Settings, text_tokens: int, device: str) -> Settings:

@@ -113,7 +113,7 @@ def judge(differences: Sequence[float], variants: int, margin: float, sign: int 
 
 # ---- 2. One run, and several side by side
 
-OF_A_GPT = {"heads", "kv_heads", "ffn_width"}  # the derived settings that another kind of model lacks
+OF_A_GPT = {"heads", "kv_heads", "head_size", "ffn_width"}  # the derived settings that another kind of model lacks
 # What every run says about its settings, its progress and its saving. Any other line is a note.
 ROUTINE = re.compile(
     r"$|step \d|saved |using the tok|rebuilding |waiting |[\d,]+ parameters|  (--|python |flatgpt |asked|reply|\d+ of)"
@@ -287,7 +287,7 @@ RATES = {"lr", "lr_embed", "weight_decay"}
 PINNED = {"depth", "width", "vocab", "context", "batch", "steps", "dropout", "max_tokens", *OF_A_GPT, *RATES}
 # What suits only the baseline is derived anew: Muon's learning rate would be no fair test of AdamW.
 FREED_BY = dict.fromkeys(("optimizer", "fast", "from_counts", "tied", "rank"), RATES)
-FREED_BY |= {"heads": {"kv_heads"}, "model": OF_A_GPT | RATES}
+FREED_BY |= {"heads": {"kv_heads", "head_size"}, "model": OF_A_GPT | RATES}
 DOWNLOADS = ["downloads/[!.]*", "downloads/[!.]*/**/*", "chats.jsonl"]  # what a data folder holds, besides its tokens
 TOKENS = ["train.bin", "val.bin", "tokenizer.json"]
 TRIAL = 1000  # this is added to the seed of a run that only chooses, and does not judge

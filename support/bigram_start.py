@@ -10,7 +10,9 @@ embeddings, so attention has only to average them, and the names and the topic o
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -29,16 +31,25 @@ _PASSAGE = 256  # tokens
 _Pairs = tuple[Tensor, Tensor, Tensor]  # a sparse matrix: the row, the column and the value of each entry
 
 
-def adjusted(args: Settings) -> Settings:
+def adjusted(args: Settings, text_tokens: int) -> Settings:
     """What --fast and --from-counts change in the settings of a plain run. A flag that you gave stays."""
     is_new = args.model == "gpt" and not (args.init or args.tied)
-    is_short = args.steps * args.batch * args.context < 20_000_000  # it saves only a few hundred steps
+    is_short = args.steps * args.batch * args.context < 50_000_000  # counting saves only a few hundred steps
     args = args.fill(from_counts=is_new and is_short)
-    if args.from_counts and args.optimizer != "sgd":  # a high learning rate would erase the counts
-        lr_embed = 0.004 * (128 / args.width) ** 0.5
-        args = args.unless_given(lr_embed=round(lr_embed, 6))
-    if args.from_counts and args.fast:  # they hold much that the feed-forward network would have had to learn
-        args = args.unless_given(ffn_width=3 * args.width // 2)
+    if args.from_counts and args.optimizer != "sgd":
+        # A high learning rate would erase the counts. Those of a small text are less worth keeping.
+        lr_embed = 0.0055 if text_tokens < 1_000_000 else 0.004
+        args = args.unless_given(lr_embed=round(lr_embed * (128 / args.width) ** 0.5, 6))
+    if not (args.fast and is_new and args.depth <= 4):
+        return args
+
+    # In a small model the embeddings hold most of what is learned, so thinner blocks save more time than they cost.
+    args = args.unless_given(ffn_width=3 * args.width // 2)
+    if not (args.head_size or args.given & {"heads", "kv_heads"}):
+        heads = math.ceil(args.heads / 2)  # of the same size as before
+        args = replace(args, heads=heads, kv_heads=heads, head_size=args.width // args.heads)
+    if args.optimizer == "muon" and args.depth <= 2:
+        args = args.unless_given(lr=0.025)
     return args
 
 

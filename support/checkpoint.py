@@ -251,11 +251,14 @@ def upgrade(content: dict[str, Any]) -> dict[str, Any]:
     memory = content.get("for_resuming", {})
     if isinstance(memory.get("replayed"), dict):  # before format 4, there was one set of replayed chats
         memory["replayed"] = [memory["replayed"]]
+    args = content.get("args")
+    if content.get("format") == 3 and args and args.get("softmax_draw") == "groups":
+        whole_sample = args["batch"] * args["context"] * 5 // 8  # if that was over half of the ids, none were drawn
+        args["full_softmax"] |= 2 * whole_sample > content["config"]["vocab"]
     if content.get("format", 0) >= 3:
         return content
     if content.get("kind", "gpt") == "gpt":
         content["config"] = {"vocab": 4096, "depth": 3, "heads": 4, "tied": True} | content["config"]
-    args = content.get("args")
     if not isinstance(args, dict) or "steps" not in args:
         return content
     stage = content.setdefault("stage", "sft" if "base" in args else "train")

@@ -34,6 +34,7 @@ from tokenizer import CHAT_TEMPLATE, Tokenizer
 
 FORMAT = 4  # of corpus.json
 READING = ("split", "field", "encoding", "limit")  # the flags that decide how files become documents
+Rule = Callable[[int], list[Any]]  # from the bytes of a text to the kind and size of its vocabulary
 RECIPE = ("text", "val_text", *READING, "tokenizer", "vocab")  # all the flags that decide the tokens
 KINDS = ("bpe", "unigram", "char")
 
@@ -75,12 +76,21 @@ def prepare(flags: Record, tok: Tokenizer | None = None, largest_vocab: int = 32
     plan = _renamed(plan, lambda name: files.shareable(absolute(name), keep_path=True))
     plan["key"] = _key(plan)
 
+    def to_learn(text_bytes: int) -> list[Any]:
+        """The kind and size of vocabulary. More ids shorten the text, but each needs examples.
+
+        --fast can afford more, since it samples its logits and learns the rare ids from counts.
+        """
+        ideal = math.sqrt(text_bytes) * (3.5 if flags["fast"] else 2.5)
+        ideal = min(ideal, largest_vocab, 32_768)
+        return [recipe["tokenizer"], recipe["vocab"] or max(512, 2 ** round(math.log2(ideal)))]
+
     def is_current(there: Corpus) -> bool:
         if there.about.get("key") != plan["key"] or not _is_usable(there, tok):
             return False
-        return bool(tok) or there.about["learned"] == _to_learn(recipe, there.about["bytes"], largest_vocab)
+        return bool(tok) or there.about["learned"] == to_learn(there.about["bytes"])
 
-    corpus = _load_or_build(data, is_current, lambda: _build(data, plan, texts, tok, largest_vocab))
+    corpus = _load_or_build(data, is_current, lambda: _build(data, plan, texts, tok, to_learn))
     corpus.about |= plan  # the same text may lie somewhere else by now
     return _announced(corpus)
 
@@ -424,7 +434,7 @@ def _read_whole(text: Found, names: list[str] | None, reading: Record) -> list[P
     return whole
 
 
-def _build(data: Path, plan: Record, texts: Texts, tok: Tokenizer | None, largest_vocab: int = 0) -> Corpus:
+def _build(data: Path, plan: Record, texts: Texts, tok: Tokenizer | None, to_learn: Rule | None = None) -> Corpus:
     """Fill the folder, whose lock the caller holds. `plan` is the start of corpus.json, or all of a stopped run's."""
     for name in _FILES:
         files.prepare_to_replace(data / name)
@@ -440,7 +450,7 @@ def _build(data: Path, plan: Record, texts: Texts, tok: Tokenizer | None, larges
             about |= {"bytes": texts["train"].size, "scored": plan["digest"], "read": "shards"}
             val = shards.copy(texts, plan["recipe"], len(tok), _dtype(tok), train_file)
         else:
-            tok, val = _tokenize(data, plan, texts, tok, largest_vocab, about, train_file)
+            tok, val = _tokenize(data, plan, texts, tok, to_learn, about, train_file)
         count = (train_file.tell() - _HEADER) // val.itemsize
         about["tokens"] = {"train": count, "val": len(val)}
         about |= {"tokenizer": _fingerprint(tok), "chat": tok.spec["chat"], "probe": tok.encode(_PROBE)}
@@ -461,7 +471,7 @@ def _build(data: Path, plan: Record, texts: Texts, tok: Tokenizer | None, larges
 
 
 def _tokenize(
-    data: Path, plan: Record, texts: Texts, tok: Tokenizer | None, largest_vocab: int, about: Record, file: IO[bytes]
+    data: Path, plan: Record, texts: Texts, tok: Tokenizer | None, to_learn: Rule | None, about: Record, file: IO[bytes]
 ) -> tuple[Tokenizer, np.ndarray]:
     """Write the training ids to `file`, and return the validation ids. `about` gets what is recorded of the text."""
     train, recipe, notes = texts["train"], plan["recipe"], about["notes"]
@@ -490,7 +500,8 @@ def _tokenize(
         whole.sample = [passage for _, passage in short]
 
     if tok is None:
-        kind, size = about["learned"] = _to_learn(recipe, whole.size, largest_vocab)
+        assert to_learn
+        kind, size = about["learned"] = to_learn(whole.size)
         tok = Tokenizer.train(whole.sample, size, kind)
         if len(tok) != size:
             note(f"the vocabulary has {len(tok):,} ids, the nearest to {size:,} that this text allows")
@@ -666,15 +677,6 @@ def _renamed(about: Record, rename: Callable[[str], str]) -> Record:
 _ROLES = ("system", "user", "assistant", "tool")
 # The ids of this text are kept with the tokens, so that a run notices any edit that changes what `encode` does.
 _PROBE = "The  Owl's 1234 eggs,\n\n\tx² ﬁ É 語 🦉 and then " + "".join(map(chr, range(33, 127)))
-
-
-def _to_learn(recipe: Record, text_bytes: int, largest: int) -> list[Any]:
-    """The kind and size of vocabulary. By default that is a power of two near 2.5 * sqrt(bytes).
-
-    More tokens shorten the text, but each needs examples.
-    """
-    ideal = min(largest, 2.5 * math.sqrt(text_bytes), 32_768)
-    return [recipe["tokenizer"], recipe["vocab"] or max(512, 2 ** round(math.log2(ideal)))]
 
 
 def _fingerprint(tok: Tokenizer) -> str:

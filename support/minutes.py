@@ -34,7 +34,7 @@ class Stopwatch:
         self.seconds: list[float] = []
 
     def __iter__(self) -> Iterator[int]:
-        enough = min(12, 3 * self.minutes)  # seconds, after two steps to warm up
+        enough = min(12, 0.5 + self.minutes / 2)  # seconds, after two steps to warm up
         for n in itertools.count():
             began = time.perf_counter()
             yield n
@@ -59,7 +59,7 @@ def plan(
     set_up: Callable[..., Any],
     rehearse: Callable[..., float],
 ) -> train.Settings:
-    """The deepest model that still gets a quarter of its usual tokens, and as many tokens as there is time for."""
+    """The deepest model that still gets half of its usual tokens, and as many tokens as there is time for."""
 
     def derive(trial: train.Settings) -> train.Settings:
         return rules(trial, len(text.train), machine, start)
@@ -69,13 +69,14 @@ def plan(
             steps = 0.97 * rehearse(*set_up(trial, text, start, machine), trial, machine)
         gc.collect()  # a compiled model refers to itself, and would keep its memory
         tokens = steps * trial.batch * trial.context - len(text.val)
-        return derive(args.pin(depth=trial.depth, ffn_width=trial.ffn_width, tokens=max(1.0, tokens), **kept))
+        return derive(args.pin(depth=trial.depth, tokens=max(1.0, tokens), **kept))
 
     guess = derive(replace(args, depth=args.depth or 2, tokens=1e6 * (args.minutes or 0)))
     best = timed(replace(guess, compile=False))  # compiling takes a minute for each shape
     for depth in [] if args.depth else _DEPTHS:
-        wanted = derive(replace(args, depth=depth)).tokens / 4
-        if min(best.tokens, 8 * len(text.train)) < wanted:
+        usual = derive(replace(args, depth=depth)).tokens
+        wanted = min(usual / 2, 8 * len(text.train))  # a small text allows fewer, and a quarter will do then
+        if wanted < usual / 4 or best.tokens * best.depth / depth < wanted:  # each block takes time: no need to try
             break
         try:
             trial = timed(derive(replace(args, depth=depth, tokens=best.tokens, compile=False)))

@@ -63,13 +63,13 @@ def where_possible(
     eighths = 8 if draw == "uniform" else 5
     group = args.batch  # the rows that share a sample
     count = max(1024, args.batch * args.context * eighths // 8)  # the ids in it
-    why_not = _why_not(model, loss, count, args)  # by the whole batch's sample, however it is drawn
-    if why_not:
-        note(f"--fast keeps the full softmax, since {why_not}")
-        return rows, loss
     if draw == "groups":
         group = max(1, _GROUP // args.context)
         count = max(_GROUP, args.context) * 5 // 4
+    why_not = _why_not(model, loss, count, args)
+    if why_not:
+        note(f"--fast keeps the full softmax, since {why_not}")
+        return rows, loss
     note(f"--fast: sampled softmax over {count:,} of the {vocab:,} ids, so the loss is an estimate")
     frequency = _frequencies(tokens, vocab)
     steps = itertools.count(start.content["step"] if start and start.resumed else 0)
@@ -92,8 +92,8 @@ def where_possible(
 def _why_not(model: GPT, loss: Loss, count: int, args: Settings) -> str:
     if args.label_smoothing:
         return "label smoothing makes every id a target"
-    if 2 * count > model.config.vocab:
-        return "the vocabulary is small beside the batch"
+    if 2 * max(1024, count) > model.config.vocab:
+        return "the vocabulary is small beside the sample"
     if not _is_the_same(model, loss, args):
         return "the model's logits or the loss have been edited, and must run as you wrote them"
     return ""

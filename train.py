@@ -201,8 +201,11 @@ def make_optimizer(model: GPT, args: Training) -> torch.optim.Optimizer:
     # A row of the input embedding learns only when its token comes up, so it takes larger steps, unless it is tied.
     input_lr = args.lr_embed if model.unembed is None else 6 * args.lr_embed
     in_blocks = [group(matrices, args.lr)]
-    others = [group([model.embed.weight], input_lr), group(embeddings, args.lr_embed)]
-    others.append(group(vectors, args.lr_embed, decays=False))
+    others = [
+        group([model.embed.weight], input_lr),
+        group(embeddings, args.lr_embed),
+        group(vectors, args.lr_embed, decays=False),
+    ]
 
     if args.optimizer == "sgd":
         return torch.optim.SGD(in_blocks + others, momentum=0.9, nesterov=True)
@@ -470,15 +473,16 @@ def derive_length(args: Settings, text_tokens: int, devices: int, imported: bool
     tokens = min(args.tokens, 8 * text_tokens)
     if args.epochs:
         tokens = args.epochs * text_tokens
-    rows = min(step_tokens(tokens), text_tokens / 8) / args.context
+    rows = min(step_tokens(tokens, args.fast), text_tokens / 8) / args.context
     power_of_two = 2 ** int(math.log2(max(1, rows)))
     args = args.fill(batch=max(devices, power_of_two))
     return args.fill(steps=math.ceil(tokens / args.batch / args.context))
 
 
-def step_tokens(tokens: float) -> float:
+def step_tokens(tokens: float, fast: bool = False) -> float:
     """A long run can use a large batch (McCandlish et al. 2018, arXiv:1812.06162). A short one needs many updates."""
-    return max(1024, tokens ** (2 / 3) / 6)
+    fewest = 2048 if fast else 1024  # with --fast a token costs little beside an update of the weights
+    return max(fewest, tokens ** (2 / 3) / 6)
 
 
 def derive_rates(args: AnyStage, width: int, scale: float, imported: bool) -> AnyStage:
@@ -497,11 +501,9 @@ def derive_rates(args: AnyStage, width: int, scale: float, imported: bool) -> An
         lr = 0.015
     elif args.optimizer == "sgd":
         lr = lr_embed = 0.3 * narrow
-    args = args.fill(lr=round(lr * scale, 6))
-    args = args.fill(lr_embed=round(lr_embed * scale, 6))
+    args = args.fill(lr=round(lr * scale, 6), lr_embed=round(lr_embed * scale, 6))
     args = args.fill(warmup=min(20, args.steps // 10))
-    an_eighth = math.ceil(args.steps / 8)
-    return args.fill(eval_every=max(50, min(1000, an_eighth)))
+    return args.fill(eval_every=max(50, min(1000, math.ceil(args.steps / 8))))
 
 
 def derive_regularization(args: Settings, text_tokens: int) -> Settings:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import calls, log, pretrain, prose, random_model, same_bits, weights
+from helpers import calls, log, many_ids, pretrain, prose, random_model, same_bits, weights
 
 import model as gpt
 import train
@@ -258,9 +258,36 @@ def planned(text_tokens, *flags):
     return args, gpt.Config(32_768, args.context, args.depth, args.width, args.heads)
 
 
-def test_only_a_short_fast_run_narrows_the_feed_forward_network_and_the_flags_reach_the_model():
-    for flags, width in [([], 0), (["--from-counts"], 0), (["--fast"], 192), (["--fast", "--tokens", 3e7], 0)]:
-        assert planned(10**8, *flags)[0].ffn_width == width
+@pytest.mark.parametrize(
+    ("flags", "shape"),
+    [
+        ("", (2, 0, 0)),
+        ("--from-counts", (2, 0, 0)),
+        ("--fast", (1, 64, 192)),
+        ("--fast --depth 4", (2, 64, 384)),
+        ("--fast --heads 4 --ffn-width 99", (4, 0, 99)),
+        ("--fast --depth 6", (6, 0, 0)),
+    ],
+)
+def test_only_a_small_fast_model_gets_thinner_blocks_and_only_once(flags, shape):
+    args, _ = planned(10**8, *flags.split())
+    assert (args.heads, args.head_size, args.ffn_width) == shape
+    assert train.derive(args, 10**8, Machine("cpu")) == args  # --minutes hands on settings that it has derived
+
+
+def test_a_large_batch_is_sampled_too_unless_the_run_began_without(capsys):
+    flags = ["--steps", 1, "--fast", "--vocab", 2400, "--batch", 160, "--context", 16, "--no-from-counts"]
+    many_ids()
+    pretrain(*flags)
+    assert "sampled softmax over 640" in capsys.readouterr().err
+    content = torch.load("runs/base/ckpt_final.pt") | {"format": 3}
+    content["args"] = log(key="args")[0]["args"]
+    for batch, was_full in [(8, False), (160, True)]:
+        content["args"]["batch"] = batch
+        assert checkpoint.upgrade(content)["args"]["full_softmax"] is was_full
+
+
+def test_the_shape_flags_reach_the_model():
     pretrain("--steps", 1, "--head-size", 6, "--ffn-width", 10)
     found = weights()
     assert len(found["blocks.0.attn.q_norm.weight"]) == 6 and len(found["blocks.0.ffn.up.weight"]) == 10
@@ -299,7 +326,7 @@ def plan_for(speed, *flags):
     return minutes.plan(args, text, None, Machine("cpu"), train.derive, lambda *_: (), rehearse)
 
 
-@pytest.mark.parametrize(("minutes", "depth", "early"), [(1, 2, False), (30, 4, False), (10**5, 8, True)])
+@pytest.mark.parametrize(("minutes", "depth", "early"), [(1, 2, False), (30, 3, False), (120, 4, False), (10**5, 8, True)])
 def test_minutes_fixes_the_size_and_the_steps(minutes, depth, early):
     def speed(args):  # a machine that does 100 GFLOP/s
         return 1e11 / (72 * args.depth * args.width**2)

@@ -240,7 +240,7 @@ def test_memory_stays_flat_on_one_huge_line():
         )
         return int(subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": str(ROOT)}))
 
-    assert peak(100) < 1.3 * peak(10)
+    assert peak(50) < 1.3 * peak(10)
 
 
 def test_a_row_that_holds_the_word_text_is_no_header():

@@ -21,6 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model import GPT
+from support.machine import return_freed
 
 if TYPE_CHECKING:
     from train import Settings
@@ -83,6 +84,7 @@ def start_from_counts(model: GPT, tokens: np.ndarray, seed: int) -> None:
     half = (C / 2) ** 0.5
     model.embed.weight.copy_(inputs.mul_(0.6 * half))
     model.unembed.weight.add_(outputs.div_(half))  # to its small random start
+    return_freed()  # or the run's memory would come on top of what counting took
 
 
 def _input_vectors(near: _Pairs, far: _Pairs, unigram: Tensor, seen: Tensor, C: int, rng: torch.Generator) -> Tensor:

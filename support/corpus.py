@@ -81,7 +81,7 @@ def prepare(flags: Record, tok: Tokenizer | None = None, largest_vocab: int = 32
 
         --fast can afford more, since it samples its logits and learns the rare ids from counts.
         """
-        ideal = math.sqrt(text_bytes) * (3.5 if flags["fast"] else 2.5)
+        ideal = math.sqrt(text_bytes) * (3.5 if flags.get("fast") else 2.5)
         ideal = min(ideal, largest_vocab, 32_768)
         return [recipe["tokenizer"], recipe["vocab"] or max(512, 2 ** round(math.log2(ideal)))]
 

@@ -33,8 +33,9 @@ from support.console import run_script, show, show_json
 
 ROOT = Path(__file__).parents[1]
 FILES = "tokenizer.py model.py muon.py train.py sft.py sample.py support/**/*.py extras/__init__.py extras/report.py \
-extras/plot.py run.sh run.cmd requirements.txt LICENSE .gitignore"
+extras/plot.py extras/tools.py run.sh run.cmd requirements.txt LICENSE .gitignore"
 SECONDS = 5  # after which a check is stopped. A right answer takes a small fraction of that
+UNWRITTEN = "Read its docstring, and put your code in place of `raise NotImplementedError`."
 README = """# Your own GPT
 
 This is flatgpt without its central functions, which you write. They are in model.py, train.py, muon.py, sft.py and
@@ -51,8 +52,8 @@ source .venv/bin/activate
 python -m exercises.build "{folder}" --check
 ```
 
-The check lists the steps, and says what is wrong with the first that is not right. It tries each function with
-flatgpt's own in place of your others, so one mistake does not spoil the rest.
+The check lists each step as right, wrong, or not yet written, and explains the first that is not right. It tries each
+function with flatgpt's own in place of your others, so one mistake does not spoil the rest.
 A `print` in your code shows while it runs.
 
 The last step is the first run. `./run.sh` in this folder, or `run.cmd` on Windows, trains a model with your code in a
@@ -115,14 +116,14 @@ def mistake(name: str, folder: Path) -> str:
     except KeyboardInterrupt:
         if not timer.finished.wait(0.2):  # it really was Ctrl-C
             raise
-        return f"It was stopped after {SECONDS} seconds. Is there a loop that never ends?"
+        return f"Your function was stopped after {SECONDS} seconds. Is there a loop that never ends?"
     except (Exception, SystemExit) as error:
         if repr(error) == "NotImplementedError()":
-            return "Read its docstring, and put your code in place of `raise NotImplementedError`."
+            return UNWRITTEN
         frames = traceback.extract_tb(error.__traceback__)
         theirs = [frame for frame in frames if folder in Path(frame.filename).parents]  # the others show solutions
         lines = traceback.format_list(theirs) + traceback.format_exception_only(error)
-        return "It leads to this error. (NoneType often means that a `return` is missing.)\n" + "".join(lines)
+        return "Your code raises this error. (NoneType often means that a `return` is missing.)\n" + "".join(lines)
     finally:
         timer.cancel()
 
@@ -147,7 +148,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if hint and not verdict:
             verdict = f"\nNext is {name}, in {file_of(name, folder)}. {hint}"
         if not args.json:
-            show(f"{len(marks):>2}. {name:28}{'not yet' if hint else 'right'}")
+            mark = {"": "right", UNWRITTEN: "not yet"}.get(hint, "wrong")
+            show(f"{len(marks):>2}. {name:28}{mark}")
     if args.json:
         show_json(marks)
     else:

@@ -55,7 +55,8 @@ def agree(result: Any, right: Any, hint: str) -> None:
     try:
         torch.testing.assert_close(result, right, rtol=1e-3, atol=1e-4, check_dtype=isinstance(right, Tensor))
     except (AssertionError, TypeError) as difference:
-        summary, *_ = str(difference).splitlines()  # such as two shapes that differ
+        details = str(difference).split("!\n\n")[-1]  # without the headline, "Tensor-likes are not close!"
+        summary, *_ = details.splitlines()  # such as two shapes that differ, or how many numbers do
         raise Wrong(f"{hint}\n(Compared with the right result: {summary})") from None
 
 

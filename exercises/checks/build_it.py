@@ -15,14 +15,14 @@ from torch.linalg import matrix_norm
 from exercises.checks import Task, agree, close, expect, random_batch, random_model, shaped
 from model import GPT, Config, rope
 from sample import Sampling, probabilities
-from support.machine import Machine
+from support.machine import Machine, can_cache
 from tokenizer import Tokenizer
 from train import Training, next_token_loss
 
 POSITIONS = torch.arange(4)
 CAUSAL = POSITIONS[:, None] >= POSITIONS
 COS, SIN = rope(POSITIONS, Config(head_size=16))
-ONLY_EXAMPLES = "It is right for the examples, but not for other numbers and sizes. Read its docstring again."
+ONLY_EXAMPLES = "Your code is right for the examples, but not for other numbers and sizes. Read the docstring again."
 
 
 def random(*shape: int) -> Tensor:
@@ -43,8 +43,8 @@ def attention_mask(task: Task) -> None:
     keys       (K): the positions of the keys, which are 0 to K - 1
     segments   None, or (B, K or more): which conversation each position of each row is in (chapter 7)
 
-    A query sees the keys at its own position and before it. Without segments, return (Q, K): a row for each query.
-    With them, it sees only those that are in its own conversation. Return (B, 1, Q, K), where the 1 is for the heads.
+    A query sees the keys at its own position and earlier. Without segments, return (Q, K): a row for each query.
+    With segments, a query sees only keys of its own conversation. Return (B, 1, Q, K), where the 1 is for the heads.
 
     Useful: comparing a column, `queries[:, None]`, with a row gives a table. `segments[:, queries]` is (B, Q).
 
@@ -68,7 +68,7 @@ def attention_mask(task: Task) -> None:
 
 
 def attend(task: Task) -> None:
-    """For each query, a mean of the values, weighted by how well their keys match it (chapter 2).
+    """For each query, a mean of the values, weighted by how well their keys match the query (chapter 2).
 
     q is (B, H, Q, D). k and v are (B, H, K, D), and K may be more than Q. Return (B, H, Q, D).
     mask is (Q, K) or (B, 1, Q, K), and is True where a query may see a key.
@@ -123,16 +123,25 @@ def rms_norm(task: Task) -> None:
     """Divide each vector by its root mean square, and then scale it (chapter 3).
 
     The vectors lie along the last dimension of x, which may have any number of others. Divide each by
-    sqrt(the mean of its squares + `self.eps`), and multiply it by `self.weight`, which has a number for each channel.
+    sqrt(the mean of its squares + `self.eps`), and multiply by `self.weight`, which has a number for each channel.
     x may have 16 bits, so take the mean of `x.float()`, and end with `.to(x.dtype)`. Useful: `keepdim=True`.
 
     A new weight is all ones. The mean of 1 and 49 is 25, so divide each row by its own root, 5. Subtract nothing:
     >>> RMSNorm(2, eps=0)(torch.tensor([[1.0, 7], [10, 70]]))
     [[0.2, 1.4], [0.2, 1.4]]
 
-    eps belongs inside the root, which is now that of 25 + 75:
+    eps belongs inside the root, which is now the root of 25 + 75:
     >>> RMSNorm(2, eps=75)(torch.tensor([[1.0, 7]]))
     [[0.1, 0.7]]
+
+    The square of 700 is too large for float16, so take the squares of `x.float()`:
+    >>> x = torch.tensor([[100.0, 700]]).half()
+    >>> RMSNorm(2, eps=0)(x)
+    [[0.2, 1.4]]
+
+    The result has the dtype of x, so end with `.to(x.dtype)`:
+    >>> RMSNorm(2, eps=0)(x).dtype == torch.float16
+    True
     """
     hint = "Multiply by self.weight, and take the mean along the last dimension, however many there are."
     task.compare(hint, task.module("norm"), random(2, 3, 4, 32))
@@ -143,7 +152,7 @@ def angles(task: Task) -> None:
 
     positions is (T), and need not start at 0. D is `cfg.head_size`. Pair i of a head's channels, from 0 to D/2 - 1, has
     the frequency 1 / `cfg.rope_base` ** (2 i / D). An angle is a position times a frequency.
-    Useful: `torch.arange`. Give it `device=positions.device`, so that your code also runs on a GPU.
+    Useful: `torch.arange`. Pass `device=positions.device`, so that your code also runs on a GPU.
     You may leave out `cfg.rope_scaling`, which only an imported Llama 3 has.
 
     The first frequency is 1, so the first angle is the position. The cosines come first:
@@ -190,7 +199,7 @@ def attention(task: Task) -> None:
     3. If the cache is not None, `k, v = cache.extend(k, v)` puts those of earlier positions in front (chapter 8).
     4. k and v may have fewer heads than q. Repeat each of theirs `self.group` times in a row: 0 0 1 1, not 0 1 0 1.
     5. `self.attend(q, k, v, mask)` gives (B, H, T, D).
-    6. Put each position's heads side by side, as (B, T, H * D), and that through `self.out`.
+    6. Put each position's heads side by side, as (B, T, H * D), and put the result through `self.out`.
 
     Useful: `repeat_interleave`, `transpose` and `flatten`.
     """
@@ -208,10 +217,10 @@ def attention(task: Task) -> None:
 
 
 def block(task: Task) -> None:
-    """One block of the transformer (chapter 3): (B, T, C) to (B, T, C). It adds to x twice.
+    """One block of the transformer (chapter 3): (B, T, C) to (B, T, C). The block adds to x twice.
 
     1. Put x through `self.attn_norm`, `self.attn` and `self.dropout`, and add the result to x.
-    2. Put that new x through `self.ffn_norm`, `self.ffn` and `self.dropout`, and add the result to it.
+    2. Put the new x through `self.ffn_norm`, `self.ffn` and `self.dropout`, and add the result to the new x.
 
     `self.attn` also takes cos, sin, mask and cache. Write `x = x + ...`: `+=` would overwrite what autograd needs.
     """
@@ -227,16 +236,19 @@ def text_rows(task: Task) -> None:
     """Cut a text, which is an array of N ids, into rows to learn from (chapters 4 and 6). Return `Rows(size, take)`.
 
     A row is a window of context + 1 tokens: x is all but its last, and y all but its first. 5 8 2 9 gives x = 5 8 2 and
-    y = 8 2 9. Row r begins at place r * context. `size` is the fewest rows in which all tokens but the first are a y.
+    y = 8 2 9. A token's place is its index in the text, from 0 to N - 1. Row r begins at place r * context.
+    `size` is the fewest rows in which all tokens but the first are a y.
 
-    `take(numbers)` is a function that you define in here. It gets a NumPy array of B row numbers, and returns
+    `take(numbers)` is a function that you define in here. `take` gets a NumPy array of B row numbers, and returns
     {"x": ..., "y": ..., "loss_mask": ...}: three tensors of the shape (B, context), of which x and y are int64.
 
-    1. The last row may run past the end of the text. It goes on from the start, and its loss_mask is False wherever the
-       place of y is N or more. Everywhere else, loss_mask is True.
-    2. The numbers run on over the epochs: `epoch, r = divmod(number, size)`. Each epoch cuts the text in other places,
-       so read each token from (its place + epoch * shift) % N, with shift = 2 * (context // 3) + 1.
-       That does not change the loss_mask, which goes by the places before the shift.
+    1. The last row may run past the end of the text, and then goes on from the start. Its loss_mask is False wherever
+       the place of y is N or more. Everywhere else, loss_mask is True.
+    2. The numbers run on over the epochs, or passes through the text: `epoch, r = divmod(number, size)`.
+       With the same cuts in every epoch, a token would always be learned from the same few tokens before it. So each
+       epoch moves the cuts on by about two thirds of a row: shift = 2 * (context // 3) + 1. The shift is odd, so with a
+       context such as 256 the cuts are slow to repeat. Read each token from the index (place + epoch * shift) % N.
+       The loss_mask goes by the place alone, without the shift.
 
     The text may be huge, so pick the windows out first, and only then convert them, with `.astype(np.int64)`.
 
@@ -271,17 +283,19 @@ def loss(task: Task) -> None:
 
     1. The mean is over the positions where loss_mask is 1 or True. If loss_mask is None, it is over those where y is
        not -100, which is no id. If no position counts, the loss is 0.
+       You may assume that y is never -100 where loss_mask is 1.
     2. With label smoothing s, a position's loss is (1 - s) times its usual one, plus s times the mean of
        -ln(probability) over all V ids.
 
-    Useful: `log_softmax`, `gather` and `clamp`. `F.cross_entropy` is allowed, but you learn more without it.
+    Useful: `log_softmax` and `gather`. `gather` fails on -100, so give it `y.clamp(min=0)`, and leave those positions
+    out afterwards. `F.cross_entropy` is allowed, but you learn more without it.
 
     The softmax of 2 1 0 is 0.665 0.245 0.090. Take minus the natural logarithm of the target's entry:
     >>> loss, logits, y = GPT(Config()).loss, torch.tensor([[2.0, 1, 0], [2, 1, 0]]), torch.tensor([1, 0])
     >>> loss(logits[:1], y[:1])
     1.4076
 
-    It is the mean of the positions' losses, here 1.4076 and 0.4076, and not their sum:
+    The loss is the mean of the positions' losses, here 1.4076 and 0.4076, and not their sum:
     >>> loss(logits, y)
     0.9076
 
@@ -296,6 +310,10 @@ def loss(task: Task) -> None:
     Large logits make exp overflow, and small probabilities round to 0. So stay in logarithms, with `log_softmax`:
     >>> loss(1000 * logits, y)
     500
+
+    This loss is too large for float16, so begin with `logits.float()`:
+    >>> loss(torch.tensor([[40000.0, -40000]]).half(), y[:1])
+    80000
 
     Without a loss mask, a target of -100 does not count:
     >>> loss(logits, torch.tensor([1, -100]))
@@ -313,17 +331,17 @@ def loss(task: Task) -> None:
 def lr_factor(task: Task) -> None:
     """The schedule (chapter 5): the share of the peak learning rate at this step, which counts from 0.
 
-    It is the lowest of these three, but never below 0:
+    Return the lowest of these three, but never below 0:
 
     1. The warm-up, (step + 1) / warmup.
     2. The peak, 1.
-    3. The cool-down, which takes the last `cooldown * steps` steps: the steps that are left, steps - step, over that.
+    3. The cool-down, (steps - step) / (cooldown * steps), which falls from 1 to 0 in the last `cooldown * steps` steps.
 
-    Step 3 is the fourth of the warm-up, as the steps count from 0:
+    The steps count from 0, so `step=3` is the fourth of these 10 steps of warm-up:
     >>> lr_factor(3, steps=100, warmup=10, cooldown=0.4)
     0.4
 
-    Between the warm-up and the cool-down, it stays at the peak:
+    Between the warm-up and the cool-down, the rate stays at the peak:
     >>> lr_factor(30, steps=100, warmup=10, cooldown=0.4)
     1
 
@@ -331,7 +349,7 @@ def lr_factor(task: Task) -> None:
     >>> lr_factor(90, steps=100, warmup=10, cooldown=0.4)
     0.25
 
-    It is never below 0:
+    The share is never below 0:
     >>> lr_factor(120, steps=100, warmup=10, cooldown=0.4)
     0
 
@@ -348,16 +366,20 @@ def orthogonalize(task: Task) -> None:
     g is (..., rows, columns): one matrix, or a stack of them. Return a new tensor of the same shape and dtype.
 
     1. Divide each matrix by its own `frobenius_norm`, below, so that no singular value is above 1.
-       That function never returns 0, which matters: at the first step, most gradients are all zeros.
+       `frobenius_norm` never returns 0, which matters: at the first step, most gradients are all zeros.
     2. For each (a, b, c) of COEFFICIENTS in turn, with A = X X^T, X becomes a X + b A X + c A A X.
 
     Use `@` and `.mT`, which work on stacks. It is faster to transpose a tall matrix first, and back at the end.
-    You may ignore `float32`, and always compute in float32.
+    You may ignore the argument `float32`, and always compute in float32.
 
     Divide by the norm first, or a large matrix explodes. Here 1 stands for True:
     >>> g = torch.tensor([[30.0, 40, 0], [3, 4, 2]])
     >>> orthogonalize(g).abs().max() < 2
     1
+
+    g itself stays as it is. `g.float()` may be g itself, so write `X = X / ...`, and not `X /= ...`:
+    >>> g
+    [[30, 40, 0], [3, 4, 2]]
 
     Take every (a, b, c), and make A anew each time. The singular values, which are 50 and 2, both end near 1:
     >>> (torch.linalg.svdvals(orthogonalize(g)) - 1).abs() < 0.35
@@ -376,22 +398,23 @@ def orthogonalize(task: Task) -> None:
 
 
 def step(task: Task) -> None:
-    """One update of the weights (chapter 6). Return the numbers to log, as a dictionary of tensors.
+    """One update of the weights (chapter 6). Return `numbers`, a dictionary of the tensors to log, which starts empty.
 
-    1. `machine.micro_batches(batch)` gives the batch in one or more parts. For each of those:
-       a. Inside `with machine.autocast():`, call `loss(model, machine.put(micro_batch), args)`. It returns a dictionary
-          of tensors, and its entry "loss" is the one to minimise.
-       b. The part's share is the sum of its "loss_mask" over that of the whole batch, or over 1 if that is 0.
-          Multiply "loss" by the share, and call `backward`. The parts' gradients add up by themselves.
-       c. Add the share times each entry, with `.detach()`, to the entry of that name in the numbers to log.
+    1. `machine.micro_batches(batch)` gives the batch in one or more parts. For each `micro_batch`:
+       a. Inside `with machine.autocast():`, call `losses = loss(model, machine.put(micro_batch), args)`.
+          `losses` is a dictionary of tensors, and `losses["loss"]` is the one to minimise.
+       b. A batch has `batch["loss_mask"].sum()` targets. The micro-batch's share is its own targets divided by the
+          whole batch's. A batch may have no targets, so divide by at least 1.
+       c. Multiply `losses["loss"]` by the share, and call `backward`. The gradients add up by themselves.
+       d. For each name in `losses`, add `share * losses[name].detach()` to `numbers[name]`, which starts at 0.
     2. Call `machine.finish_gradients(optimizer, numbers)`, which has work to do only on GPUs.
-    3. Clip the gradient with `torch.nn.utils.clip_grad_norm_`, to `args.grad_clip`, or to `math.inf` if that is 0.
-       It returns the norm: log that as "grad_norm".
+    3. Clip the gradient with `torch.nn.utils.clip_grad_norm_(model.parameters(), largest)`, and put the norm that the
+       call returns in `numbers["grad_norm"]`. `largest` is `args.grad_clip`, but a grad_clip of 0 means `math.inf`.
     4. Let the optimizer step, and clear the gradients.
     """
     batch = random_batch()
 
-    def trained(step: Any, model: GPT, steps: int = 1, clip: float = 0, rows: int = 2) -> Any:
+    def trained(step: Any, model: GPT, steps: int = 1, clip: float = 1e9, rows: int = 2) -> Any:
         machine = Machine("cpu", "float32")
         machine.micro_batch = rows
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -400,26 +423,35 @@ def step(task: Task) -> None:
         return numbers, model.state_dict()
 
     runs, model = task.through(trained), random_model()
-    hint = 'Call backward and then optimizer.step(). A grad_clip of 0 clips nothing. Log "loss" and "grad_norm".'
-    runs.compare(hint, model)
+    numbers, _ = runs.yours(random_model())
+    expect(set(numbers) == {"loss", "grad_norm"}, 'Return `numbers`, with the entries of `losses` and "grad_norm".')
+    runs.compare("Call backward and then optimizer.step(), and log the loss and the gradient's norm.", model)
+    expect(
+        not numbers["loss"].requires_grad, "Log each loss with .detach(), or `numbers` keeps autograd's graph alive."
+    )
+    runs.compare("A grad_clip of 0 clips nothing. Pass math.inf then: clipping to 0 erases the gradient.", model, 1, 0)
     runs.compare("The second step is wrong. Clear the gradients, or they add up: optimizer.zero_grad().", model, 2)
     runs.compare("Clip the gradient after the backward pass, and before the optimizer's step.", model, 1, 0.1)
-    runs.compare("Weigh each micro-batch's loss and numbers by its share, and step once, at the end.", model, 1, 0, 1)
+    runs.compare("Weigh each micro-batch's loss and numbers by its share, and step once, at the end.", model, 1, 1e9, 1)
 
 
 def pack(task: Task) -> None:
     """Put items of these lengths into few rows (chapter 7). Return the rows, each a list of indices into `lengths`.
 
-    Every item is in exactly one row, and a row's lengths add up to at most `room`. No item is longer than that.
+    Every item is in exactly one row, and a row's lengths add up to at most `room`. No item is longer than `room`.
     Take the longest item first, and put each into the fullest row that still has room for it, or else into a new one.
     With room for 10, the lengths [3, 8, 1, 6] may give [[1], [3, 0, 2]]. Any way that packs about as well is right.
+
+    Trying every row for every item passes the check, but is quadratic: 70,000 items take minutes. To be quick, keep a
+    sorted list, `free`, with a pair (room left, row number) for each row. `bisect.bisect_left(free, (length, 0))` finds
+    the fullest row with enough room, or is `len(free)` if there is none. Pop the pair, and `bisect.insort` the new one.
     """
     for lengths in [], [3, 3, 3, 7, 7, 7], torch.randint(1, 11, [200]).tolist():
         rows = task.yours(list(lengths), 10)
         expect(sorted(sum(rows, [])) == list(range(len(lengths))), "The rows must hold each item's index, just once.")
         for row in rows:
             expect(0 < sum(lengths[item] for item in row) <= 10, "A row is empty, or holds more than it has room for.")
-        hint = "It takes too many rows. Take the longest item first, try every row, and let an item fill one exactly."
+        hint = "There are too many rows. Take the longest item first, try every row, and let an item fill one exactly."
         expect(len(rows) <= 1.05 * len(task.real(lengths, 10)), hint)
 
 
@@ -434,7 +466,7 @@ def top_p(task: Task) -> None:
 
     Useful: `topk`, `sort`, which also returns where each value came from, `cumsum` and `scatter`. A loop is fine too.
 
-    Divide the logits by the temperature before the softmax. At 0.5, that squares each probability:
+    Divide the logits by the temperature before the softmax. A temperature of 0.5 squares each probability:
     >>> logits = torch.tensor([[0.1, 0.6, 0.25, 0.05]]).log()
     >>> probabilities(logits, Sampling(temperature=0.5))
     [[0.023, 0.8276, 0.1437, 0.0057]]
@@ -462,15 +494,16 @@ def top_p(task: Task) -> None:
 def draw(task: Task) -> None:
     """Choose the next token (chapter 8): logits (B, V) to an id for each row, as (B, 1) of int64.
 
-    1. If `how.repetition_penalty` is not 1, `texts` has a list for each row, of the ids in its text so far. Divide the
-       logit of each such id by the penalty if it is positive, and multiply it otherwise: once, however often it came.
-    2. If `how.temperature` is 0, take the id with the largest logit.
-    3. Otherwise draw by `probabilities(logits, how)`. Use no random numbers but `points`, which is (B, 1), from 0 to
-       just under 1. Lay a row's probabilities end to end, and take the id on which its point falls:
-       0.2 0.5 0.3 end at 0.2 0.7 1.0, so the point 0.6 gives the id 1. Rounding may leave the last end short of 1,
-       so multiply the point by it. An id whose probability is 0 must never be drawn, not even by the point 0.
+    1. The logits may have 16 bits, which are too coarse to draw with. So begin with `logits = logits.float()`.
+    2. If `how.repetition_penalty` is not 1, `texts` has a list for each row, of the ids in its text so far. Penalise
+       each such id once, however often it came: divide a positive logit by the penalty, and multiply a negative one.
+    3. If `how.temperature` is 0, take the id with the largest logit.
+    4. Otherwise draw by `probabilities(logits, how)`. Use no random numbers but `points`, which is (B, 1), from 0 to
+       just under 1. Lay a row's probabilities end to end, and take the id on which the row's point falls.
+       Rounding may leave the last end short of 1, so first multiply the point by the last end.
+       An id whose probability is 0 must never be drawn, not even by the point 0.
 
-    Useful: `cumsum`, and the number of ends that are not above the point. `points.to(logits)` moves them to a GPU.
+    Useful: `cumsum`, and the number of ends that are not above the point. For a GPU, use `points.to(logits.device)`.
 
     A temperature of 0 takes each row's largest logit, and the result is a column:
     >>> logits, points = torch.tensor([[3.0, 2], [-2, -3], [3, 1]]), torch.zeros(3, 1)
@@ -481,9 +514,18 @@ def draw(task: Task) -> None:
     >>> draw(logits, Sampling(temperature=0, repetition_penalty=2), points, [[0], [0], [0, 0]])
     [[1], [1], [0]]
 
+    0.2 0.5 0.3 end at 0.2 0.7 1.0, so the points 0.4 and 0.6 fall on the id 1. Use no random numbers of your own:
+    >>> logits = torch.tensor([[0.2, 0.5, 0.3], [0.2, 0.5, 0.3]]).log()
+    >>> draw(logits, Sampling(temperature=1), torch.tensor([[0.4], [0.6]]))
+    [[1], [1]]
+
     An id of probability 0 is never drawn, so a point that is just at an end belongs to the next id:
     >>> draw(torch.tensor([[0.0, 1, 0]]).log(), Sampling(), torch.zeros(1, 1))
     [[1]]
+
+    Even the largest point gives one of these 50 ids, which are 0 to 49. Multiply the point by the last end:
+    >>> draw(torch.randn(999, 50), Sampling(), torch.full((999, 1), 1 - 2**-24)).max() < 50
+    1
     """
     logits, how = torch.randn(1, 5), Sampling(top_k=3)
     points = torch.arange(1000)[:, None] / 1000
@@ -491,6 +533,9 @@ def draw(task: Task) -> None:
     expect(ids.equal(again), "Use `points`, and no random numbers of your own.")
     error = ids[:, 0].bincount(minlength=5) / 1000 - probabilities(logits, how)
     expect(error.abs().max() < 0.01, "Evenly spread points should draw each id as often as `probabilities` says.")
+    coarse = torch.randn(1000, 50).bfloat16()
+    hint = "With 16-bit logits, other ids are drawn. Begin with `logits = logits.float()`."
+    agree(task.yours(coarse, Sampling(), points), task.yours(coarse.float(), Sampling(), points), hint)
 
 
 def generate(task: Task) -> None:
@@ -504,9 +549,10 @@ def generate(task: Task) -> None:
        `logits, _ = model(x, cache=cache, at=LAST)` gives the logits of the next token, as (1, V).
     2. `how.ruled_out(count, special, not_first)` lists ids that may not come now. Set their logits to -inf.
     3. `draw` a token, with [ids] as its texts, and a new point: `torch.from_numpy(rng.random((1, 1), np.float32))`.
-    4. Yield it. If it is special, stop after that.
-    5. The new `ids` is `fit_context` of a new list, `ids + [token]`: `past` keeps the old list, so do not append to it.
-       If that is still longer than the context, stop.
+    4. Yield the token. If the token is special, stop after yielding it.
+    5. Make a new list: `ids = fit_context(tok, ids + [token], model.config.context)`. Never `ids.append(token)`: the
+       old list may be the caller's prompt, and `past` keeps the old list to know what the model has read.
+       If the new `ids` is still longer than the context, stop.
     """
     tok = Tokenizer.train(["a cat"], 300)
     model = random_model(vocab=len(tok))
@@ -521,6 +567,18 @@ def generate(task: Task) -> None:
     ids = texts.yours([1], how)
     expect(ids == texts.yours([1], how), "The same seed must give the same text: make rng from how.seed.")
     expect(len(set(ids)) > 9, "Every token is drawn with the same point. Make rng once, before the loop.")
+
+    prompt = [1, 2, 3]
+    read = []  # how many tokens the model is given at each call
+    model.embed.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].numel()))
+    model.train()
+    texts.yours(prompt, greedy)
+    expect(not model.training, "Call model.eval() first, or dropout stays on while the model writes.")
+    remedy = "Make a new list, `ids + [token]`: `append` and `+=` change the old one."
+    expect(prompt == [1, 2, 3], f"The caller's prompt was changed. {remedy}")
+    if can_cache(model):  # an experiment in model.py may have ruled the cache out
+        hint = f"The model reads {read} tokens, where the KV cache needs 3 and then 1 at a time. Use one `past`."
+        expect(read == [3] + [1] * 8, f"{hint} {remedy}")
 
 
 TASKS = {

@@ -31,7 +31,7 @@ ANSWERS = {  # written from the docstrings, and unlike the real code where they 
         gate = self.gate(x)
         return self.down(gate * gate.sigmoid() * self.up(x))""",
     "model.RMSNorm.forward": """
-        return self.weight * x / (x.pow(2).mean(-1)[..., None] + self.eps).sqrt()""",
+        return (self.weight * x / (x.float().pow(2).mean(-1)[..., None] + self.eps).sqrt()).to(x.dtype)""",
     "model.rope": """
         frequencies = [cfg.rope_base ** (-2 * i / cfg.head_size) for i in range(cfg.head_size // 2)]
         angles = torch.outer(positions.float(), torch.tensor(frequencies))
@@ -112,7 +112,7 @@ ANSWERS = {  # written from the docstrings, and unlike the real code where they 
             row[order[kept:]] = 0
         return p / p.sum(-1, keepdim=True)""",
     "sample.draw": """
-        logits = logits.clone()
+        logits = logits.float().clone()
         for row, text in zip(logits, texts):
             for token in set(text):
                 row[token] *= how.repetition_penalty ** (-1 if row[token] > 0 else 1)
@@ -121,10 +121,13 @@ ANSWERS = {  # written from the docstrings, and unlike the real code where they 
         ends = probabilities(logits, how).cumsum(-1)
         return (ends <= points * ends[:, -1:]).sum(-1, keepdim=True)""",
     "sample.generate": """
+        model.eval()
+        past = Past() if past is None else past
         rng, ids, special = np.random.default_rng(how.seed), prompt, list(tok.special_tokens.values())
         for count in range(how.max_tokens):
             ids = fit_context(tok, ids, model.config.context)
-            logits = model(torch.tensor([ids]))[0][:, -1]
+            x, cache = past.unread(model, ids)
+            logits = model(x, cache=cache)[0][:, -1]
             for token in how.ruled_out(count, special, not_first):
                 logits[0, token] = -torch.inf
             token = draw(logits, how, torch.tensor([[rng.random()]]), [ids]).item()
@@ -150,6 +153,8 @@ MISTAKES = [  # the function, a piece of its answer, what is put in its place, a
     ("RMSNorm.forward", ".mean(", ".sum(", "The mean of 1 and 49"),
     ("RMSNorm.forward", " + self.eps).sqrt()", ").sqrt().add(self.eps)", "inside the root"),
     ("RMSNorm.forward", "self.weight * ", "", "Multiply by self.weight"),
+    ("RMSNorm.forward", ".float()", "", "squares of `x.float()`"),
+    ("RMSNorm.forward", ".to(x.dtype)", "", "has the dtype of x"),
     ("rope", "-2 * i", "-i", "The exponent is 2 i / D"),
     ("rope", "cos(angles), torch.sin", "sin(angles), torch.cos", "The cosines come first"),
     ("rotate", "x.float().chunk(2, -1)", "x[..., ::2], x[..., 1::2]", "not with its neighbour"),
@@ -174,6 +179,7 @@ MISTAKES = [  # the function, a piece of its answer, what is put in its place, a
     ("GPT.loss", "len(each)", "y.numel()", "not by all of them"),
     ("GPT.loss", "max(1, len(each))", "len(each)", "If no position counts"),
     ("GPT.loss", "log_softmax(-1)", "softmax(-1).log()", "stay in logarithms"),
+    ("GPT.loss", ".float()", "", "too large for float16"),
     ("lr_factor", "(step + 1)", "step", "count from 0"),
     ("lr_factor", "cooldown * steps", "steps", "stays at the peak"),
     ("lr_factor", "(warmup or 1)", "warmup", "ZeroDivisionError"),
@@ -181,6 +187,9 @@ MISTAKES = [  # the function, a piece of its answer, what is put in its place, a
     ("orthogonalize", "COEFFICIENTS", "COEFFICIENTS[:1]", "Take every (a, b, c)"),
     ("orthogonalize", "frobenius_norm(g)", "g.norm()", "zeros must not give NaN"),
     ("orthogonalize", "frobenius_norm(g)", "(g.norm() + 1e-9)", "its own norm"),
+    ("orthogonalize", "X = g / ", "X = g.float(); X /= ", "g itself stays"),
+    ("step", ', "grad_norm": norm', "", "Return `numbers`"),
+    ("step", ".detach()", "", "with .detach()"),
     ("step", "optimizer.step()", "", "then optimizer.step()"),
     ("step", "optimizer.zero_grad()", "", "Clear the gradients"),
     ("step", "args.grad_clip or 1e30", "args.grad_clip", "0 clips nothing"),
@@ -198,6 +207,12 @@ MISTAKES = [  # the function, a piece of its answer, what is put in its place, a
     ("draw", "ends <= points", "ends < points", "never drawn"),
     ("draw", "points * ends", "torch.rand(points.shape) * ends", "no random numbers of your own"),
     ("draw", "probabilities(logits, how)", "logits.softmax(-1)", "as often as"),
+    ("draw", " * ends[:, -1:]", "", "by the last end"),
+    ("draw", ".float()", "", "16-bit logits"),
+    ("generate", "model.eval()", "", "Call model.eval()"),
+    ("generate", "ids = ids + [token]", "ids.append(token)", "prompt was changed"),
+    ("generate", "ids = ids + [token]", "ids = past.read = list(ids); ids.append(token)", "reads [3, 4, 5, 6,"),
+    ("generate", "past.unread", "Past().unread", "Use one `past`"),
     ("generate", "ids + [token]", "[token]", "all the ids before it"),
     ("generate", "not_first)", "[])", "ruled_out"),
     ("generate", "token in special", "False", "and then stop"),
@@ -269,10 +284,12 @@ def test_the_syllabus_gives_every_function_a_week():
 def test_the_check_names_the_first_that_is_not_right(copy, capsys):
     write(copy, NAMES[0], ANSWERS[NAMES[0]])
     write(copy, "sample.generate", ANSWERS["sample.generate"])  # which needs nearly all of the others
+    write(copy, "sft.pack", "return []")
     with pytest.raises(SystemExit) as ended:
         build.main([str(copy), "--check"])
     printed = capsys.readouterr().out
     assert ended.value.code == 1 and re.findall(r"(\S+) +right\n", printed) == [NAMES[0], "sample.generate"]
+    assert re.findall(r"(\S+) +wrong\n", printed) == ["sft.pack"] and printed.count("not yet\n") == len(NAMES) - 3
     assert f"Next is model.attend, in {copy / 'model.py'}. Read its docstring" in printed
 
 
@@ -296,7 +313,8 @@ def test_a_mistake_gets_its_diagnosis(function, old, new, hint, empty, folder):
     assert ANSWERS[name].count(old) == 1
     shutil.copy(build.file_of(name, empty), folder)
     write(folder, name, ANSWERS[name].replace(old, new))
-    assert hint in build.mistake(name, folder)
+    diagnosis = build.mistake(name, folder)
+    assert hint in diagnosis and not re.search("are not (close|equal)", diagnosis)
 
 
 def test_a_student_may_print_and_add_helpers(copy, capsys):

@@ -23,6 +23,8 @@ IN_BUILD = "This exercise is one of its steps: begin with `python -m exercises.b
 
 def verdict(name: str) -> tuple[str, str]:
     """The mark, and what to say. Any other error in the learner's code keeps its traceback."""
+    if name == "calculator":
+        return "in extras/tools.py", "There is nothing to check: read that file, which teaches a model to call a tool."
     if name not in CHECKS:
         return "in exercises.build", IN_BUILD
     torch.manual_seed(0)

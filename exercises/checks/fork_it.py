@@ -1,9 +1,6 @@
 """The checks of the forks. They go by behaviour, so any design with the names in README.md can pass."""
 
-import importlib.util
-import itertools
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +11,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import train
 from exercises.checks import close, compare, expect, random_batch, random_model, shaped
 from model import Config
-from tokenizer import Chat
-
-SUMS = {"347+285": "632", "7 - 12": "-5", "1234*5678": "7006652", "len('abc')": "error", "2+": "error"}
-ROLES = ["user", "assistant", "tool", "assistant"]  # of a chat in which the calculator is called once
 
 
 def experts() -> str:
@@ -74,51 +67,6 @@ def distillation() -> str:
     expect(teacher.embed.weight.grad is None, "The teacher gets gradients, which wastes time. Use torch.no_grad().")
     expect(hasattr(train.Settings(), "teacher"), "The loss is right. Now give train.py the flag --teacher.")
     return "The loss is right. Now train a student with it, and try a teacher that has another tokenizer."
-
-
-def calculator() -> str:
-    expect(importlib.util.find_spec("extras.calculator"), "There is no extras/calculator.py yet.")
-    code = importlib.import_module("extras.calculator")
-    for name in ("calculate", "respond", "chats"):
-        expect(hasattr(code, name), f"extras/calculator.py has no function `{name}` yet.")
-    for expression, right in SUMS.items():
-        found = code.calculate(expression)
-        expect(found == right, f"calculate({expression!r}) should be {right!r}, not {found!r}. Never use eval for it.")
-
-    def played(question: Chat, replies: list[str]) -> tuple[Chat, list[Chat]]:
-        """What `respond` adds when the model writes these replies, and what the model was shown each time."""
-        shown: list[Chat] = []
-
-        def write(chat: Chat) -> str:
-            expect(len(shown) < len(replies), "`respond` asks the model again and again. It must know when to stop.")
-            shown.append(list(chat))
-            return replies[len(shown) - 1]
-
-        return code.respond(list(question), write), shown
-
-    question = [{"role": "user", "content": "What is 2 + 3 + 4?"}]
-    for texts in (["Hello!"], ["calc(2+3)", "5", "It is 5."], ["calc(2+3)", "5", "calc(5+4)", "9", "It is 9."]):
-        roles = itertools.cycle(["assistant", "tool"])
-        turns = [{"role": next(roles), "content": text} for text in texts]
-        added, shown = played(question, texts[::2])
-        expect(added == turns, f"If the model writes {texts[::2]}, `respond` should return\n{turns}\nand not\n{added}")
-        expect(shown[-1] == question + turns[:-1], "The model must be shown the whole chat, with the tool's turns.")
-    played(question, ["calc(1+1)"] * 50)  # a model that never stops calling
-
-    chats = code.chats(200)
-    expect(len(chats) == 200, f"chats(200) should return 200 chats, and it returns {len(chats)}.")
-    for chat in chats:
-        speakers = [turn["role"] for turn in chat]
-        expect(speakers == ROLES, f"A chat's roles are {speakers}.")
-        asked, call, result, reply = (turn["content"] for turn in chat)
-        added, _ = played(chat[:1], [call, reply])
-        expect(added == chat[1:], f"`respond` would not go as this chat does: {chat}")
-        given, used = (sorted(re.findall(r"\d+", text)) for text in (asked, call))
-        copied = given == used and result in reply
-        expect(copied, f"The call should have the question's numbers, and the reply the tool's result: {chat}")
-    calls = {chat[1]["content"] for chat in chats}
-    expect(len(calls) > 150, "Too few calls differ. A model would memorise them.")
-    return "The tool, the loop and the chats agree with each other. Now fine-tune on the chats, and ask it something."
 
 
 def idea() -> str:

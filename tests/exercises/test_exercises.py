@@ -13,7 +13,7 @@ from exercises.checks import write_it
 
 NAMES = check.NAMES
 IN_BUILD = ["attention", "loss", "top_p"]
-SOLVED = [name for name in NAMES[:-1] if name not in IN_BUILD]  # the last is to have an idea
+SOLVED = [name for name in NAMES if name not in [*IN_BUILD, "calculator", "idea"]]
 
 
 def test_the_readme_the_checks_and_the_solutions_agree():
@@ -21,7 +21,8 @@ def test_the_readme_the_checks_and_the_solutions_agree():
     sections = re.split(r"^### (\d+)\. ", page, flags=re.MULTILINE)[1:]
     numbers = [str(number) for number, name in enumerate(NAMES, 1) if name not in IN_BUILD]
     assert sections[::2] == numbers
-    assert [re.search(r"-m exercises\.check (\w+)", text)[1] for text in sections[1::2]] == numbers
+    for number, text in zip(numbers, sections[1::2], strict=True):
+        assert ("extras/tools.py" if number == "15" else f"-m exercises.check {number}`") in text
     assert sorted(path.stem for path in (ROOT / "exercises/solutions").glob("*.patch")) == sorted(SOLVED)
     for link in re.findall(r"\]\((?!http|#)([^)#]*)", page):
         assert (ROOT / "exercises" / link).exists(), link
@@ -60,11 +61,12 @@ def test_a_learners_own_error_keeps_its_traceback(monkeypatch):
         check.main(["advantages"])
 
 
-@pytest.mark.parametrize("number", ["2", "3", "5"])
-def test_the_number_of_an_exercise_in_the_build_points_there(number, capsys):
+@pytest.mark.parametrize("number", ["2", "3", "5", "15"])
+def test_the_number_of_an_exercise_that_is_elsewhere_points_there(number, capsys):
     with pytest.raises(SystemExit):
         check.main([number])
-    assert "python -m exercises.build my_gpt" in capsys.readouterr().out
+    place = "extras/tools.py" if number == "15" else "python -m exercises.build my_gpt"
+    assert place in capsys.readouterr().out
 
 
 def test_any_verdict_on_an_idea_passes_but_a_failed_run_does_not(folder):

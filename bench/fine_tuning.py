@@ -13,6 +13,7 @@ from bench import ask
 from extras.report import replies
 from support import chats, flags
 from support.console import note, run_script, show
+from support.replies import turn
 
 
 def main() -> None:
@@ -38,7 +39,7 @@ def main() -> None:
         show(f"taught: {right} of {len(taught)}")
     for path in args.questions:
         rows = ask.questions(path)
-        asked = [[{"role": "user", "content": row["question"]}] for row in rows]
+        asked = [[turn("user", row["question"])] for row in rows]
         ask.score(str(path), rows, replies(model, tok, asked, 48), args.replies)
 
 

@@ -28,6 +28,7 @@ from model import GPT
 from support import UserError, checkpoint, demo, flags, terminal
 from support.console import run_script, show
 from support.machine import for_sampling
+from support.replies import turn
 from tokenizer import Chat, Tokenizer
 
 GREEDY = sample.Sampling(temperature=0, max_tokens=256)  # a fact should not be left to chance
@@ -72,12 +73,11 @@ def augment(question: str, hits: list[Hit]) -> Chat:
     freedom: change the prompt, and measure the effect with `python -m bench.ask`.
     """
     if not hits:
-        return [{"role": "user", "content": question}]
+        return [turn("user", question)]
     chat: Chat = []
     for asked, source in [*_EXAMPLES.items(), (question, hits[0].row.quote())]:
         prompt = f"Question: {asked}\n\nAnswer by quoting this source: {source}"
-        chat.append({"role": "user", "content": prompt})
-        chat.append({"role": "assistant", "content": source})
+        chat += [turn("user", prompt), turn("assistant", source)]
     return chat[:-1]  # the last reply is the model's to write
 
 

@@ -263,8 +263,7 @@ def run_once(variant: Variant, repeat: int, args: Namespace) -> None:
         if "error" in result:
             variant.error = result["error"]
             return
-        with files.replacing(saved) as file:
-            file.write(json.dumps(result).encode())
+        files.write_json(saved, result)
     result = json.loads(saved.read_bytes())
     variant.runs[repeat] = result | {"out": str(saved.parent)}
     for line in result["notes"]:
@@ -479,8 +478,7 @@ def show_table(rows: list[Result]) -> None:
 
 def report(variants: list[Variant], args: Namespace) -> None:
     rows = [judged(variant, len(variants) - 1, args) for variant in variants]
-    with files.replacing(args.out / "results.json") as file:
-        file.write(json.dumps(rows[1:], indent=2).encode())
+    files.write_json(args.out / "results.json", rows[1:], indent=2)
     show_table(rows)
     if importlib.util.find_spec("matplotlib"):
         first_seeds = [row["runs"][0] for row in rows if "runs" in row]

@@ -28,10 +28,10 @@ from torch.nn.utils.rnn import pad_sequence
 import sample
 import sft
 import train
+from extras.mesh import like_lengths
 from model import GPT
-from support import UserError, chats, checkpoint, corpus, files, flags, hub, int8
-from support.console import need, note, progress, run_script, show
-from support.files import check_lost
+from support import UserError, chats, checkpoint, corpus, files, flags, int8, splits
+from support.console import blaming, need, progress, run_script, show
 from support.flags import MachineSettings, ReadingSettings, add_flags
 from support.machine import Machine
 from support.readers import tables
@@ -102,16 +102,8 @@ def _chat_rows(tok: Tokenizer, conversations: list[Chat], context: int, allow_sk
     total = sum(mask.sum() for _, mask in whole)
     lost = total - sum(mask.sum() for _, mask in fitting)
     what = f"{lost:,} of {total:,} tokens of the replies lie beyond a context of {context:,}"
-    _check_lost(lost, total, what, allow_skips)
+    splits.leave_out(lost, total, what, "Shorten them", allow_skips)
     return sft.chat_rows(fitting, context), context
-
-
-def _check_lost(lost: int, total: int, what: str, allow_skips: bool) -> None:
-    if lost == total:
-        raise UserError(f"{what}: shorten them")
-    check_lost(lost, total, what, "Shorten them", allow_skips)
-    if lost:
-        note(f"{what}, and are not scored")
 
 
 def _score_replies(model: GPT, tok: Tokenizer, conversations: list[Chat], each: bool) -> str:
@@ -246,17 +238,11 @@ def _likelihoods(model: GPT, tok: Tokenizer, pairs: list[_Pair], machine: Machin
         rows[pair] = torch.tensor(prompt + ending)[-context - 1 :]  # a long prompt loses its start
         endings[pair] = len(ending)
 
-    batches: list[list[_Pair]] = []
-    room = 0
-    for pair in sorted(rows, key=lambda pair: -len(rows[pair])):  # rows of about one length need little padding
-        if room < 1:
-            batches.append([])
-            room = _BATCH_TOKENS // len(rows[pair])
-        batches[-1].append(pair)
-        room -= 1
-
+    pairs = list(rows)  # each only once
+    lengths = list(map(len, rows.values()))
     found = {}
-    for batch in progress(iterable=batches, unit="batch"):
+    for numbers in progress(iterable=like_lengths(lengths, _BATCH_TOKENS), unit="batch"):
+        batch = [pairs[number] for number in numbers]
         ids = pad_sequence([rows[pair] for pair in batch], batch_first=True).to(machine.device)
         scored = torch.zeros_like(ids, dtype=torch.bool)
         for i, pair in enumerate(batch):
@@ -285,7 +271,8 @@ def _score_choices(model: GPT, tok: Tokenizer, questions: list[_Question], machi
         if longest <= model.config.context:
             fitting.append(question)
     lost = len(questions) - len(fitting)
-    _check_lost(lost, len(questions), f"{lost:,} of {len(questions):,} questions have too long a choice", allow_skips)
+    what = f"{lost:,} of {len(questions):,} questions have too long a choice"
+    splits.leave_out(lost, len(questions), what, "Shorten them", allow_skips)
 
     pairs = []
     for prompt, choices, _ in fitting:
@@ -361,7 +348,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         questions = _read_questions(args.choices, args.encoding, args.data)
     if args.tasks:
         tasks = need("lm_eval.tasks").TaskManager()
-        with hub.blaming("lm_eval cannot load these tasks", "`lm_eval ls tasks` lists their names."):
+        with blaming("lm_eval cannot load these tasks", "`lm_eval ls tasks` lists their names."):
             tasks.load(args.tasks)
 
     for path in args.ckpts:

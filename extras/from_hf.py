@@ -17,7 +17,7 @@ from typing import Any
 from extras import gpt2, weight_names
 from model import GPT, Config
 from support import UserError, checkpoint, flags, hub
-from support.console import command, need, note, run_script
+from support.console import blaming, command, need, note, run_script
 from tokenizer import EARLIER_REPLY, FIRST_SYSTEM, Chat, Tokenizer
 
 # Conversations on which our ids must be their template's. The second shows whether it trims the turns.
@@ -51,7 +51,7 @@ def _config(folder: Path) -> Any:
     if family not in ("llama", "qwen2", "qwen3", "gpt2"):
         raise UserError(f"model_type is {family!r}: only llama, qwen2, qwen3 and gpt2 can be imported")
     _refuse({name: raw.get(name) for name in ("attention_bias", "mlp_bias", "quantization_config", "auto_map")})
-    with hub.blaming(f"transformers refuses {folder / 'config.json'}"):
+    with blaming(f"transformers refuses {folder / 'config.json'}"):
         parsed = need("transformers").AutoConfig.for_model(**raw)  # fills in the defaults, and reads older spellings
     theirs = parsed.to_dict()
     if family == "gpt2":
@@ -170,7 +170,7 @@ def _is_chat(folder: Path, tok: Tokenizer) -> bool:
     if not theirs.chat_template:
         return False
     remedy = "To import it as a base model, remove the template from a copy of its folder."
-    with hub.blaming("the chat_template is more than fixed text around each turn, and cannot be kept", remedy):
+    with blaming("the chat_template is more than fixed text around each turn, and cannot be kept", remedy):
         # Qwen's base models come with a template too, but they have never learned the token that ends its replies.
         after_reply = _gaps(theirs, "user", "assistant")[-1].lstrip()
         is_chat = after_reply.startswith(tuple(stops))

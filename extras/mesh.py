@@ -5,11 +5,10 @@ and they see the same rows. The DATA groups see different rows (data parallelism
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -51,7 +50,7 @@ class Mesh(Machine):
         self, work: Callable[[list[Any]], Any], items: list[Any], lengths: list[int], most: int | None
     ) -> list[Any]:
         """A result for each item. `work` gets a batch at a time, the groups take these in turn, and all get all."""
-        batches = list(self.batches(lengths, most))[self.rank :: self.replicas]
+        batches = self.batches(lengths, most)[self.rank :: self.replicas]
         done: dict[int, Any] = {}
         for rows in progress(iterable=batches, unit="batch", delay=1):
             results = work([items[i] for i in rows])
@@ -63,21 +62,27 @@ class Mesh(Machine):
                 done |= share
         return [done[i] for i in range(len(items))]
 
-    def batches(self, lengths: list[int], most: int | None = None) -> Iterator[list[int]]:
-        """Which rows to compute together: those of like length, so that little is padding, and few if they are long."""
+    def batches(self, lengths: list[int], most: int | None = None) -> list[list[int]]:
         tokens = 1024 if self.device.type == "cpu" else 8192
-        left = np.argsort(lengths, kind="stable")
-        while left.size:
-            longest = lengths[left[-1]] or 1
-            size = min(tokens // longest or 1, most or tokens)
-            yield left[-size:].tolist()
-            left = left[:-size]
+        return like_lengths(lengths, tokens, most)
 
     def padded(self, rows: Iterable[list[int]]) -> tuple[Tensor, Tensor]:
         """Lists of ids to (B, T) ids, and a mask that is true on the real ones."""
         tensors = [torch.tensor(row) for row in rows]
         ids = pad_sequence(tensors, batch_first=True, padding_value=-1).to(self.device)
         return ids.clamp(min=0), ids >= 0
+
+
+def like_lengths(lengths: list[int], tokens: int, most: int | None = None) -> list[list[int]]:
+    """Which rows to compute together: those of like length, so that little is padding, and few if they are long."""
+    left = sorted(range(len(lengths)), key=lengths.__getitem__)
+    batches = []
+    while left:
+        longest = lengths[left[-1]] or 1
+        size = min(tokens // longest or 1, most or tokens)
+        batches.append(left[-size:])
+        del left[-size:]
+    return batches
 
 
 def run_command(

@@ -24,6 +24,7 @@ from support import checkpoint, demo, flags
 from support.console import note, run_script, show
 from support.flags import MachineSettings, add_flags
 from support.machine import for_sampling
+from support.replies import turn
 from tokenizer import Chat, Tokenizer
 
 _PROBLEMS = 200  # sums, and as many word problems
@@ -70,14 +71,14 @@ def _converse(cases: list[_Case], reply_to: Callable[[list[Chat]], list[str]]) -
     """Hold all the conversations side by side. As in a real one, the model reads its own earlier replies."""
     chats: list[Chat] = [[] for _ in cases]
     turns = max(len(case.messages) for case in cases)
-    for turn in range(turns):
+    for number in range(turns):
         going_on = []
         for case, chat in zip(cases, chats, strict=True):
-            if turn < len(case.messages):
-                chat.append({"role": "user", "content": case.messages[turn]})
+            if number < len(case.messages):
+                chat.append(turn("user", case.messages[number]))
                 going_on.append(chat)
         for chat, reply in zip(going_on, reply_to(going_on), strict=True):
-            chat.append({"role": "assistant", "content": reply})
+            chat.append(turn("assistant", reply))
     return chats
 
 
@@ -93,7 +94,7 @@ def _print_card(reply_to: Callable[[list[Chat]], list[str]], lessons: dict[str, 
         marks.append(mark)
         *earlier, last = chats[right.index(mark > 0.5)]
         show(f"{title:42}{mark:5.0%}  ({sum(right)} of {len(right)})")
-        show(f"    you> {' ... '.join(turn['content'] for turn in earlier[::2])}")
+        show(f"    you> {' ... '.join(asked['content'] for asked in earlier[::2])}")
         show(f"    bot> {' '.join(last['content'].split())}{'' if mark > 0.5 else '  (wrong)'}")
     return marks
 

@@ -4,8 +4,6 @@ import inspect
 import itertools
 import math
 import numbers
-import sys
-import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from extras import numerals
+from extras import numerals, users_file
 from sft import FineTuning
 from support import UserError, splits
 from support.console import note
@@ -33,14 +31,9 @@ def question(chat: Chat) -> str:
 
 
 def load(path: str) -> Reward:
-    """The function `reward` of a user's file. An error inside that file is a bug, and keeps its traceback."""
+    """The function `reward` of a user's file."""
     wanted = "def reward(question, reply, answer)"
-    if not Path(path).is_file():
-        raise UserError(f"--reward {path} is not a file: name a Python file that has `{wanted}`")
-    module = sys.modules["_reward"] = types.ModuleType("_reward")
-    module.__file__ = path
-    sys.path.append(str(Path(path).parent))  # it may import the files beside it
-    exec(compile(Path(path).read_bytes(), path, "exec"), vars(module))
+    module = users_file.run(Path(path), "reward", f"`{wanted}`")
     function: Any = getattr(module, "reward", None)
     try:
         inspect.signature(function).bind("question", "reply", "answer")
@@ -70,7 +63,8 @@ def as_tasks(rows: list[tuple[Chat, str]], any_answer: bool, args: FineTuning) -
         example = one_line(others[0])[-60:]
         cause = f"the default reward compares numbers, and cannot judge {len(others):,} of {len(rows):,} "
         cause += f"answers, such as {example!r}" if example else "prompts, which have no answer"
-        splits.check_left(len(tasks), len(rows), cause, "Pass a reward of your own with --reward FILE.py", args)
+        remedy = "Pass a reward of your own with --reward FILE.py"
+        splits.leave_out(len(others), len(rows), cause, remedy, args.allow_skips)
     return tasks
 
 

@@ -9,7 +9,6 @@ t5_model.py. Under torchrun, `--mesh` shares out the rows and the model: see mes
 """
 
 import itertools
-import json
 import math
 import os
 import statistics
@@ -27,7 +26,7 @@ import sample
 from extras import t5_model
 from extras.mesh import Mesh, MeshSettings, run_command
 from support import UserError, chats, files, flags, hub, splits
-from support.console import need, note, progress, run_script, show
+from support.console import blaming, need, note, progress, run_script, show
 from support.files import check_lost
 from support.flags import Amount, Count, Fraction, Positive, Probability, Whole
 from support.readers.messages import is_learned
@@ -78,7 +77,7 @@ class Pretrained:
         self.start = self.config.get("decoder_start_token_id") or 0
         weights = hub.weights(folder)
         self.model = t5_model.from_hugging_face(self.config, weights, decoder, **changes)
-        with hub.blaming(f"{name} has no readable tokenizer"):
+        with blaming(f"{name} has no readable tokenizer"):
             if {"tokenizer.json", "spiece.model"}.isdisjoint(os.listdir(folder)):
                 raise UserError("it needs a tokenizer.json or a spiece.model")  # transformers would make an empty one
             self.tok = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -109,8 +108,7 @@ class Pretrained:
             self.tok.save_pretrained(out)
             with files.replacing(out / "model.safetensors") as file:
                 file.write(need("safetensors.torch").save(weights, {"format": "pt"}))
-            with files.replacing(out / "config.json") as file:
-                file.write(json.dumps(self.config, indent=2).encode())
+            files.write_json(out / "config.json", self.config, indent=2)
 
         self.mesh.on_rank_zero(write)
 
@@ -209,7 +207,7 @@ def _add_up_and_clip(t5: Pretrained) -> float:
     for p in t5.model.parameters():
         gradient: Any = p.grad
         copies = mesh.shards  # a weight that every shard holds must count once
-        if t5_model.is_sharded(p):
+        if hasattr(gradient, "to_local"):  # it is a DTensor, of which this shard has a piece
             gradient, copies = gradient.to_local(), 1
         gradients.append(mesh.add_up(gradient, "data"))
         squares += gradient.norm() ** 2 / copies

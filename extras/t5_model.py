@@ -26,6 +26,7 @@ from torch.utils.checkpoint import checkpoint
 
 from model import Cache, RMSNorm
 from support import UserError
+from support.machine import whole
 
 
 @dataclass
@@ -256,10 +257,6 @@ def shard(model: T5, mesh: Any) -> None:
             module.shard = mesh.get_local_rank()
 
 
-def is_sharded(weight: Tensor) -> bool:
-    return hasattr(weight, "to_local")  # a DTensor
-
-
 _CONFIG_NAMES = {  # transformers' name: Config's name
     "vocab_size": "vocab",
     "d_model": "width",
@@ -327,6 +324,5 @@ def to_hugging_face(model: T5) -> dict[str, Tensor]:
     """The way back. If the model is sharded, all its processes must call this, and each gets the whole weights."""
     weights = {}
     for name, weight in model.state_dict().items():
-        whole = weight.full_tensor() if is_sharded(weight) else weight
-        weights[_their_name(name, model.config)] = whole.cpu()
+        weights[_their_name(name, model.config)] = whole(weight).cpu()
     return weights

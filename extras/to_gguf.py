@@ -20,8 +20,8 @@ import torch
 
 from extras import to_hf, weight_names
 from model import Config
-from support import UserError, files, flags, hub
-from support.console import need, note, run_script
+from support import UserError, files, flags
+from support.console import blaming, need, note, run_script
 from tokenizer import Tokenizer
 
 _TYPES = {"float32": "F32", "float16": "F16", "q8_0": "Q8_0"}
@@ -176,7 +176,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = flags.Parser(__doc__)
     parser.add_argument("--dtype", type=str.lower, default="float32", choices=_TYPES, help="(float32)")
     args, model, tok, content = to_hf.read_inputs(parser, argv)
-    cfg, chat = model.config, content.get("chat", False)
+    cfg, chat = model.config, content["chat"]
     family = weight_names.family(cfg)
     if cfg.rope_scaling and family != "llama":
         raise UserError(f"llama.cpp has Llama 3.1's RoPE scaling only for a Llama, and this model is a {family}")
@@ -194,7 +194,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with files.replacing(args.out) as file, contextlib.closing(writer):  # all of it, or none
         writer.write_header_to_file(Path(file.name))
         writer.write_kv_data_to_file()
-        with hub.blaming(f"{args.out} cannot be written", "Is the disk full?"):  # NumPy gives only a count of bytes
+        with blaming(f"{args.out} cannot be written", "Is the disk full?"):  # NumPy gives only a count of bytes
             writer.write_tensors_to_file()
     modelfile.write_bytes(for_ollama.encode())
     version = " 0.30 or later" if _NEW_OLLAMA in for_ollama else ""

@@ -20,7 +20,7 @@ import torch
 from extras import lora, weight_names
 from model import GPT, Config
 from support import UserError, checkpoint, flags, hub
-from support.console import need, note, run_script
+from support.console import blaming, need, note, run_script
 from tokenizer import Tokenizer
 
 _CARD = """---
@@ -167,7 +167,7 @@ def _adapted(model: GPT, tok: Tokenizer, content: dict[str, Any], base: str) -> 
     hub.folder(base)  # downloads its safetensors, or says why not
     load = need("transformers").AutoModelForCausalLM.from_pretrained
     remedy = "Name the model that the LoRA run began from. If that was trained further, export without --adapter."
-    with hub.blaming(f"{base} with these adapters is not this model", remedy):
+    with blaming(f"{base} with these adapters is not this model", remedy):
         published = load(base, dtype="float32", use_safetensors=True, trust_remote_code=False)
         theirs = peft.get_peft_model(published, config).eval()  # this puts new adapters into `published`
         for layer in {name.partition(".adapter.")[0] for name in adapters}:
@@ -230,7 +230,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with tempfile.TemporaryDirectory(prefix=".flatgpt-", dir=args.out.parent) as name:  # all of it, or none
         partial = Path(name)
         (partial / "README.md").write_text(card, encoding="utf-8")  # peft adds the base model's name to it
-        with hub.blaming(f"{args.out} cannot be written"):
+        with blaming(f"{args.out} cannot be written"):
             theirs.to(getattr(torch, args.dtype)).save_pretrained(partial)
         _describe(partial, theirs.config, model.config, tok, chat)
         if args.adapter:  # with this file, transformers would look here for the base model's weights

@@ -24,8 +24,6 @@ import json
 import operator
 import random
 import re
-import sys
-import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -33,6 +31,7 @@ from pathlib import Path
 
 import sample
 import sft
+from extras import users_file
 from support import UserError, chats, checkpoint, demo, files, terminal
 from support.console import command, note, run_script, show
 from support.flags import Count, File, MachineSettings, Temperature, flag
@@ -81,12 +80,7 @@ CALCULATOR: Tools = {"calc": calc}
 
 def load(path: Path) -> Tools:
     """The public functions that a file defines. One that it only imports, such as os.system, is not on offer."""
-    if not path.is_file():
-        raise UserError(f"--tools {path} is not a file: name a Python file of functions")
-    module = sys.modules["_tools"] = types.ModuleType("_tools")
-    module.__file__ = str(path)
-    sys.path.append(str(path.parent))  # it may import the files beside it
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))  # you wrote this, and the model did not
+    module = users_file.run(path, "tools", "a function for each tool")
     tools: Tools = {}
     for name, function in inspect.getmembers(module, inspect.isroutine):
         if inspect.getmodule(function) is module and not name.startswith("_"):

@@ -11,10 +11,11 @@ Repeat. The list of merges is the whole tokenizer: to encode a new text, make th
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from support import corpus, flags
+from support import UserError, corpus, flags
 from support.console import run_script, show
 from tokenizer import Tokenizer
 
@@ -81,18 +82,21 @@ def encode(text: str, merges: Sequence[Pair]) -> list[str]:
     return tokens
 
 
+@dataclass(frozen=True)
+class Settings(flags.Flags):
+    text: flags.Paths | None = None  # files, folders or URLs; without it, Python's library
+    merges: flags.Count = 100  # how many to learn
+    show: str = " return the string"  # a text to encode with them
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = flags.Parser(__doc__)
-    parser.add_argument("--text", nargs="+", metavar="PATH", help="files, folders or URLs (Python's library)")
-    parser.add_argument("--merges", type=flags.count, default=100, metavar="N", help="how many to learn (100)")
-    parser.add_argument("--show", default=" return the string", metavar="WORDS", help="a text to encode with them")
-    args = parser.parse_args(argv)
+    args = Settings.parse(__doc__, argv)
     text = corpus.gather({"text": args.text, "val_text": None}, Path("data"), Path("runs"))["train"]
     excerpt = corpus.first_pass(corpus.passages(text.sources, {}, text.report), 150_000, hold_out=False)
     text.check_and_print()
     texts = [part[:1000].rstrip() for part in excerpt.sample]  # cut as the library's trainer would cut them
     if not texts:
-        parser.error("there is no text in what --text names")
+        raise UserError("there is no text in what --text names")
 
     learned = list(learn(texts, args.merges))
     characters = set("".join(texts))

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import functools
 import importlib
 import math
 import os
 import pickle
 import warnings
 import zipfile
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,10 +19,10 @@ from torch import Tensor
 
 from model import GPT, Config
 from support import UserError, files
-from support.console import note
+from support.console import blaming, note
 from support.corpus import load_tokenizer
 from support.flags import flag
-from support.machine import is_only_rounding
+from support.machine import is_only_rounding, made_up_text
 from tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -32,6 +31,8 @@ if TYPE_CHECKING:
 _FORMAT = 4
 # Each kind of model is a module, which has a Config and this class.
 KINDS = {"gpt": ("model", "GPT"), "gpt2": ("extras.gpt2", "GPT2"), "relm": ("extras.relm", "ReLM")}
+# Wrong content raises one of these. Any other error is a bug, and keeps its traceback.
+_blaming = functools.partial(blaming, errors=(AttributeError, KeyError, TypeError, ValueError, RuntimeError))
 
 
 @dataclass
@@ -169,8 +170,7 @@ def _listing(names: set[str]) -> str:
 def witness(model: GPT) -> dict[str, Any]:
     """A few logits for a made-up text. They are saved, so that a change in what the model computes shows later."""
     was_training = model.training
-    x = torch.arange(min(64, model.config.context)) * 7919 % model.config.vocab
-    logits, _ = model.eval()(x[None].to(model.embed.weight.device))
+    logits, _ = model.eval()(made_up_text(model, 64))
     model.train(was_training)
     return {"logits": logits[0, :, :16].cpu().clone(), "on_cpu": logits.is_cpu}
 
@@ -236,14 +236,6 @@ def _checksums_match(path: str | Path) -> bool:
 
 def _finite(weights: dict[str, Any]) -> bool:
     return all(tensor.isfinite().all() for tensor in weights.values() if isinstance(tensor, Tensor))
-
-
-@contextlib.contextmanager
-def _blaming(what: str) -> Iterator[None]:
-    try:
-        yield
-    except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise UserError(f"{what}: {str(error).splitlines()[-1].strip()[:160]}") from None
 
 
 def upgrade(content: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What the scripts say: results to standard output, notes to standard error, and mistakes in a line or two."""
 
+import contextlib
 import errno
 import importlib
 import io
@@ -10,7 +11,7 @@ import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 from tqdm import tqdm
@@ -79,6 +80,16 @@ def need(module: str, package: str = "") -> Any:
     except ModuleNotFoundError:
         package = package or module.partition(".")[0]
         raise UserError(f"this needs {package}, which is optional: pip install {package}") from None
+
+
+@contextlib.contextmanager
+def blaming(what: str, remedy: str = "", errors: Any = Exception) -> Iterator[None]:
+    """Make these `errors` a user's. A library meets a damaged file or a failed download with any, even a bare one."""
+    try:
+        yield
+    except errors as error:
+        cause = " ".join(str(error).split()) or repr(error)
+        raise UserError(f"{what}: {cause[:200]}\n{remedy}".strip()) from None
 
 
 def run_script(main: Callable[[], object]) -> None:

@@ -28,7 +28,7 @@ import numpy as np
 from support import UserError, files, held_out
 from support.console import note, progress
 from support.files import Found, SkipReport, Source, lock
-from support.flags import absolute, is_url
+from support.flags import TOKENIZERS, absolute, is_url, with_paths
 from support.held_out import Passage, random_key
 from tokenizer import CHAT_TEMPLATE, Tokenizer
 
@@ -36,7 +36,6 @@ FORMAT = 4  # of corpus.json
 READING = ("split", "field", "encoding", "limit")  # the flags that decide how files become documents
 Rule = Callable[[int], list[Any]]  # from the bytes of a text to the kind and size of its vocabulary
 RECIPE = ("text", "val_text", *READING, "tokenizer", "vocab")  # all the flags that decide the tokens
-KINDS = ("bpe", "unigram", "char")
 
 Record = dict[str, Any]  # flags, or what corpus.json holds
 _Built = TypeVar("_Built")
@@ -68,7 +67,7 @@ def prepare(flags: Record, tok: Tokenizer | None = None, largest_vocab: int = 32
             return _announced(there)
         del there  # Windows cannot replace a file that is still mapped
     recipe["tokenizer"] = recipe["tokenizer"] or "bpe"
-    if tok is None and recipe["tokenizer"] not in KINDS:
+    if tok is None and recipe["tokenizer"] not in TOKENIZERS:
         tok = _named_tokenizer(recipe["tokenizer"], data)
     texts = gather(recipe, data, Path(flags["out"]), flags["allow_skips"])
     _check_field(texts["train"].sources + texts["val"].sources, recipe)
@@ -462,9 +461,8 @@ def _build(data: Path, plan: Record, texts: Texts, tok: Tokenizer | None, to_lea
         if any(plan[name] != about[name] for name in ("bytes", "tokens", "scored") if name in plan):
             raise UserError("this run's files no longer give the same tokens: find them with --data, or start anew")
     about = plan | about | plan  # the plan has the last word, and the format's name must come first
-    for name, content in (("tokenizer.json", tok.spec | edit), ("corpus.json", _relative(about, data))):
-        with files.replacing(data / name) as file:
-            file.write(json.dumps(content).encode())
+    files.write_json(data / "tokenizer.json", tok.spec | edit)
+    files.write_json(data / "corpus.json", _relative(about, data))
     shutil.rmtree(data / _UNFINISHED, ignore_errors=True)
     note(f"{about['read']}: {count:,} tokens, vocabulary {len(tok):,}")
     return shared({"data": data}, about)  # on a disk that has no locks, another run may have been writing too
@@ -663,13 +661,7 @@ def _relative(about: Record, data: Path) -> Record:
 
 def _renamed(about: Record, rename: Callable[[str], str]) -> Record:
     """A copy in which every path and URL has been through `rename`."""
-    recipe = dict(about["recipe"])
-    for flag in ("text", "val_text"):
-        if recipe[flag]:
-            recipe[flag] = [rename(name) for name in recipe[flag]]
-    if recipe["tokenizer"] not in KINDS:
-        recipe["tokenizer"] = rename(recipe["tokenizer"])
-    return about | {"recipe": recipe}
+    return about | {"recipe": with_paths(about["recipe"], rename)}
 
 
 # ---- 6. The tokenizer: a learned one or the user's, with any chat template that the user has edited

@@ -13,8 +13,7 @@ from typing import IO
 from filelock import FileLock
 
 from support import UserError
-from support.console import need, note, progress
-from support.hub import blaming
+from support.console import blaming, need, note, progress
 
 TIMEOUT = 30.0  # seconds of silence
 HUB = "https://huggingface.co/"

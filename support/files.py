@@ -471,6 +471,11 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
+def write_json(path: Path, value: object, indent: int | None = None) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(value, indent=indent).encode())
+
+
 def prepare_to_replace(path: Path) -> None:
     """Clear away what a killed writer left, and find out before the long work whether a program keeps the file open."""
     for partial in path.parent.glob(f".{path.name}*.flatgpt-partial"):

@@ -18,6 +18,7 @@ from support import UserError
 
 AUTO: Any = None  # the stage derives this setting, unless it is given
 PATHS = ("text", "val_text", "tokenizer", "init", "base", "chats", "val_chats", "pairs", "reward")  # or URLs
+TOKENIZERS = ("bpe", "unigram", "char")  # what --tokenizer may name in place of a path
 
 # ---- The values that a flag may have. Each function turns a flag's text into one, or refuses it.
 
@@ -66,7 +67,7 @@ def absolute(name: str) -> str:
 
 def tokenizer_name(name: str) -> str:
     """A name such as owner/model, which is no path here, is one on Hugging Face's hub."""
-    if name in ("bpe", "unigram", "char"):
+    if name in TOKENIZERS:
         return name
     is_on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(?<!\.model)(?<!\.json)", name) and not os.path.exists(name)
     return f"hf://{name}" if is_on_hub else absolute(name)
@@ -225,6 +226,17 @@ def as_flags(values: dict[str, Any]) -> list[str]:
         else:
             typed.append(f"{flag(name)} {value}")
     return typed
+
+
+def with_paths(values: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    """A copy of some settings, in which every path and URL has been through `change`."""
+    values = dict(values)
+    for name in values.keys() & {*PATHS, "data", "out"}:
+        if isinstance(values[name], list):
+            values[name] = list(map(change, values[name]))
+        elif values[name] not in (None, "", *TOKENIZERS):
+            values[name] = change(values[name])
+    return values
 
 
 # ---- The settings that several scripts share

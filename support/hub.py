@@ -1,9 +1,7 @@
 """A Hugging Face model, by hub name or folder, to its files, its weights and its tokenizer."""
 
-import contextlib
 import json
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +9,13 @@ import numpy as np
 from torch import Tensor
 
 from support import UserError
-from support.console import need
+from support.console import blaming, need
 from tokenizer import Tokenizer
 
 PROBE = "Def f(x):\n\treturn  12345 # café, 고양이 🦉 it's\n\n2. B!\n\n"  # a text on which tokenizers tend to differ
 _SMALL_FILES = ["*.json", "*.model", "*.jinja", "merges.txt"]  # no code or pickles
 _END = "<|endoftext|>"
 _WEIGHTS = "model*.safetensors"
-
-
-@contextlib.contextmanager
-def blaming(what: str, remedy: str = "") -> Iterator[None]:
-    """The hub's libraries meet a damaged file or a failed download with any exception, even a bare one."""
-    try:
-        yield
-    except Exception as error:
-        cause = " ".join(str(error).split()) or repr(error)
-        raise UserError(f"{what}: {cause[:200]}\n{remedy}".strip()) from None
 
 
 def folder(name: str | Path, with_weights: bool = True, known_by: str = "config.json") -> Path:

@@ -417,10 +417,9 @@ def can_cache(model: GPT) -> bool:
     The cache holds only attention's keys and values. An edit that looks back in any other way finds nothing there.
     """
     if "can_cache" not in vars(model):
-        device, was_training = model.embed.weight.device, model.training
-        x = torch.arange(min(40, model.config.context), device=device)[None] * 7919 % model.config.vocab
+        x, was_training = made_up_text(model, 40), model.training
         cache = model.eval().new_cache()
-        with torch.autocast(device.type, enabled=False):
+        with torch.autocast(x.device.type, enabled=False):
             wanted, _ = model(x, at=LAST)
             for part in x.split(max(1, x.size(1) - 1), dim=1):  # all but the last id, and then that one
                 found, _ = model(part, cache=cache, at=LAST)
@@ -429,6 +428,12 @@ def can_cache(model: GPT) -> bool:
         if not model.can_cache:
             note("with this model.py the KV cache gives other logits, so text is sampled without it, which is slower")
     return bool(model.can_cache)
+
+
+def made_up_text(model: GPT, most: int) -> Tensor:
+    """(1, T) ids from all over the vocabulary, on the model's device."""
+    places = torch.arange(min(most, model.config.context), device=model.embed.weight.device)
+    return places[None] * 7919 % model.config.vocab
 
 
 def is_only_rounding(difference: Tensor, logits: Tensor, on_cpu: bool) -> bool:

@@ -311,8 +311,7 @@ def keep_taught(new: list[Chat], start: Start, saver: Saver) -> None:
         runs.append(_some(new, start.tok.spec["chat"]["system"]))
     kept = {"flatgpt_taught": 1, "digest": files.digest_of([start.sources, runs]), "runs": runs}
     if is_rank_zero():
-        with files.replacing(saver.out / TAUGHT) as file:
-            file.write(json.dumps(kept).encode())
+        files.write_json(saver.out / TAUGHT, kept)
 
 
 def _some(found: list[Chat], system: str | None) -> list[Chat]:

@@ -16,7 +16,7 @@ from support import UserError, checkpoint, corpus, saving
 from support.checkpoint import Start
 from support.console import is_rank_zero, need, note
 from support.corpus import Corpus
-from support.flags import PATHS, RunSettings, as_flags, flag
+from support.flags import PATHS, RunSettings, as_flags, flag, with_paths
 from support.machine import Machine, has_device, prefer_memory_to_speed
 from support.saving import FINAL, STARTING
 
@@ -126,7 +126,7 @@ def _in_this_project(saved: dict[str, Any], home: str | None, out: Path) -> dict
                     return str(there)
             return path
 
-        moved = saving.with_paths(saved, follow)
+        moved = with_paths(saved, follow)
         if moved["data"] != saved["data"]:
             return moved
         saved = moved

@@ -25,7 +25,7 @@ from model import GPT
 from support import UserError, checkpoint, corpus, files, log
 from support.checkpoint import Start
 from support.console import command, note, show
-from support.flags import PATHS
+from support.flags import with_paths
 from support.log import Log
 from support.machine import Machine, return_freed
 from tokenizer import Tokenizer
@@ -210,17 +210,6 @@ class Saver(contextlib.ExitStack, Generic[_S]):
 def shareable(values: dict[str, Any], keep_paths: bool = False) -> dict[str, Any]:
     """Settings to write down: a URL loses its secrets, and a path what may tell the user's name."""
     return with_paths(values, lambda name: files.shareable(name, keep_paths))
-
-
-def with_paths(values: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
-    """A copy of some settings, in which every path and URL has been through `change`."""
-    values = dict(values)
-    for name in values.keys() & {*PATHS, "data", "out"}:
-        if isinstance(values[name], list):
-            values[name] = list(map(change, values[name]))
-        elif values[name]:
-            values[name] = change(values[name])
-    return values
 
 
 def _code() -> tuple[str | None, str]:

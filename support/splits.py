@@ -177,14 +177,15 @@ def check_replies_left(whole: list[np.ndarray], short: list[np.ndarray], what: s
 
 def check_context(left: int, total: int, what: str, longest: int, args: FineTuning) -> None:
     """`what` reads like "pairs are too long for"."""
-    if left < total:
-        cause = f"{total - left:,} of the {total:,} {what} the context of {args.context}"
-        check_left(left, total, cause, f"Pass a larger --context, up to {longest}", args)
+    cause = f"{total - left:,} of the {total:,} {what} the context of {args.context}"
+    leave_out(total - left, total, cause, f"Pass a larger --context, up to {longest}", args.allow_skips)
 
 
-def check_left(left: int, total: int, cause: str, remedy: str, args: FineTuning) -> None:
-    """The rule for lost data. Even with --allow-skips, something must be left."""
-    if not left:
+def leave_out(lost: int, total: int, cause: str, remedy: str, allow_skips: bool) -> None:
+    """The rule for lost data, and a note of any loss. Even with --allow-skips, something must be left."""
+    if not lost:
+        return
+    if lost == total:
         raise UserError(f"{cause}.\n{remedy}.")
-    files.check_lost(total - left, total, cause, remedy, args.allow_skips)
+    files.check_lost(lost, total, cause, remedy, allow_skips)
     note(f"{cause}. They are left out")

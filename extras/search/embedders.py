@@ -17,7 +17,7 @@ from torch import Tensor
 from extras.mesh import Mesh
 from extras.t5 import Pretrained
 from support import UserError, checkpoint, hub
-from support.console import need, note
+from support.console import blaming, need, note
 from support.files import check_lost
 
 RECOMMENDED = "sentence-transformers/all-MiniLM-L6-v2"
@@ -78,7 +78,7 @@ def _embedding_model(name: str, mesh: Mesh, context: int) -> Encoder:
     """A model that was trained to put a question near its answer. Its library knows how it pools hidden states."""
     load_model = need("sentence_transformers", "sentence-transformers").SentenceTransformer
     need("transformers").utils.logging.disable_progress_bar()
-    with hub.blaming(f"{name} cannot be loaded as an embedding model"):
+    with blaming(f"{name} cannot be loaded as an embedding model"):
         no_pickles = {"use_safetensors": True}
         model = load_model(os.path.expanduser(name), device=str(mesh.device), model_kwargs=no_pickles)
     model.float()

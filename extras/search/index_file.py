@@ -89,8 +89,7 @@ class Index:
 
 def readable_files(source: Path) -> list[Path]:
     """The files that an index of `source` answers for. They must not depend on the working directory, or on --data."""
-    found = corpus.find_texts([str(source)], data=source / ".nowhere", avoid=(), allow_skips=True)
-    return [text.path for text in found.sources]
+    return corpus.find_texts([str(source)], data=source / ".nowhere", allow_skips=True).paths
 
 
 def way_to(file: Path, index: Path) -> str:

@@ -80,7 +80,7 @@ def read(top: Path, args: Reading, length: int | None) -> list[Row]:
     found = corpus.find_texts([str(top)], Path(args.data), (), args.allow_skips)
     in_folder, templates = top.is_dir(), args.templates()
     rows: list[Row] = []
-    for path, *_ in found.sources:
+    for path in found.paths:
         name = str(files.shareable(str(top)) / path.relative_to(top))  # an index gets shared: name no folder above
         kind = converting.format_of(path)
         try:

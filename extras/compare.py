@@ -435,6 +435,8 @@ def judged(variant: Variant, variants: int, args: Namespace) -> Result:
     row = row_of(variant, stage) | {"edge": variant.edge}
     if variant.error or not against:
         return row
+    if against.error:
+        return row | {"verdict": "failed", "why": f"its runs finished, but not those of {against.name}"}
     new = variant.runs[0]["settings"]
     old = against.runs[0]["settings"]
     known = set(new) & set(old) - {"out", "data", "device", "tokens", *PATHS}

@@ -68,7 +68,7 @@ OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": oper
 
 def calc(text: str) -> Decimal:
     """Two numbers, and a sign between them. A Decimal keeps 28 digits, so a huge power overflows at once."""
-    found = re.fullmatch(r"(-?[\d.]+) *(\*\*|[-+*/]) *(-?[\d.]+)", text)
+    found = re.fullmatch(r"(?!-.*\*\*)(-?[\d.]+) *(\*\*|[-+*/]) *(-?[\d.]+)", text)  # -2 ** 2 is not (-2) ** 2
     if not found:
         raise ValueError("write it like 2 * 3")
     a, sign, b = found.groups()

@@ -408,3 +408,10 @@ def test_a_run_is_reused_only_with_the_same_code_flags_and_text(pretend, monkeyp
     assert [times_run(), times_run(), times_run("b"), times_run(lr=2)] == [2, 2, 4, 5]
     Path("text.txt").write_text(prose(800, seed=1), encoding="utf-8")
     assert times_run() == 7
+
+
+def test_a_baseline_that_fails_on_a_later_seed_is_named_as_the_cause(pretend):
+    pretend(lambda flags: 1 if "lr" in flags or flags["seed"] < 2 else None)
+    compare.main([*RUN, "--try=--lr 0.01"])
+    [row] = results()
+    assert (row["verdict"], row["why"]) == ("failed", "its runs finished, but not those of baseline")

@@ -216,3 +216,8 @@ def test_a_mistake_gets_a_short_message(flags, says, capsys, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path[:])
     put("none.py", "from os import remove")
     assert says in refused(tools.main, flags.split(), capsys) and not Path("data").exists()
+
+
+def test_a_minus_before_a_power_is_refused_and_not_misread():
+    power, product = results([call("calc", text="-2 ** 2"), call("calc", text="-2 * 2")], tools.CALCULATOR)
+    assert power.startswith("error: ") and product == "-4"

@@ -9,7 +9,7 @@ it, and ask again. At heart, `generate` below is this:
     for _ in range(max_tokens):
         logits = model(ids)        # 1. predict
         token = draw(logits)       # 2. draw
-        ids.append(token)          # 3. append it, and ask again
+        ids = ids + [token]        # 3. append it, and ask again
 
 A chat is the same thing: the conversation so far, the special token that opens the assistant's turn, and whatever the
 model adds until it draws <|end|>.

@@ -326,7 +326,9 @@ def plan_for(speed, *flags):
     return minutes.plan(args, text, None, Machine("cpu"), train.derive, lambda *_: (), rehearse)
 
 
-@pytest.mark.parametrize(("minutes", "depth", "early"), [(1, 2, False), (30, 3, False), (120, 4, False), (10**5, 8, True)])
+@pytest.mark.parametrize(
+    ("minutes", "depth", "early"), [(1, 2, False), (30, 3, False), (120, 4, False), (10**5, 8, True)]
+)
 def test_minutes_fixes_the_size_and_the_steps(minutes, depth, early):
     def speed(args):  # a machine that does 100 GFLOP/s
         return 1e11 / (72 * args.depth * args.width**2)

@@ -33,7 +33,7 @@ from support.console import run_script, show, show_json
 
 ROOT = Path(__file__).parents[1]
 FILES = "tokenizer.py model.py muon.py train.py sft.py sample.py support/**/*.py extras/__init__.py extras/report.py \
-extras/plot.py extras/tools.py run.sh run.cmd requirements.txt LICENSE .gitignore"
+extras/plot.py extras/tools.py extras/users_file.py run.sh run.cmd requirements.txt LICENSE .gitignore"
 SECONDS = 5  # after which a check is stopped. A right answer takes a small fraction of that
 UNWRITTEN = "Read its docstring, and put your code in place of `raise NotImplementedError`."
 README = """# Your own GPT

@@ -473,16 +473,18 @@ def derive_length(args: Settings, text_tokens: int, devices: int, imported: bool
     tokens = min(args.tokens, 8 * text_tokens)
     if args.epochs:
         tokens = args.epochs * text_tokens
-    rows = min(step_tokens(tokens, args.fast), text_tokens / 8) / args.context
+    per_step = step_tokens(tokens)
+    if args.fast and per_step < 4096:  # a token then costs little beside an update of the embeddings
+        per_step *= 2
+    rows = min(per_step, text_tokens / 8) / args.context
     power_of_two = 2 ** int(math.log2(max(1, rows)))
     args = args.fill(batch=max(devices, power_of_two))
     return args.fill(steps=math.ceil(tokens / args.batch / args.context))
 
 
-def step_tokens(tokens: float, fast: bool = False) -> float:
+def step_tokens(tokens: float) -> float:
     """A long run can use a large batch (McCandlish et al. 2018, arXiv:1812.06162). A short one needs many updates."""
-    fewest = 2048 if fast else 1024  # with --fast a token costs little beside an update of the weights
-    return max(fewest, tokens ** (2 / 3) / 6)
+    return max(1024, tokens ** (2 / 3) / 6)
 
 
 def derive_rates(args: AnyStage, width: int, scale: float, imported: bool) -> AnyStage:

@@ -193,10 +193,12 @@ class Machine:
         else:
             tokens = 2**26 // (config.depth * config.width)  # about 7 GB of activations, for a TPU's chip
             if self.device.type == "cpu":  # more makes it no faster, and the logits are large
-                most = 4096
-                if args.stage == "train" and not getattr(args, "fast", False):  # all the logits, at every position
-                    most = max(512, 2**22 // config.vocab)  # it is a third sooner when they fit in the cache
-                return min(most, 4096, tokens // 8, 2**25 // config.vocab)
+                logits = 2**25
+                if getattr(args, "fast", False):  # usually only a sample of them is computed
+                    logits = 2**26
+                elif args.stage == "train" and config.vocab < 2**16:  # a third sooner if they fit in the cache
+                    logits = max(2**22, 512 * config.vocab)
+                return min(4096, tokens // 8, logits // config.vocab)
             return tokens
         # A weight takes 4 bytes, and its 16-bit copy 2. To train it adds 4 for the gradient, 4 for the buffer in which
         # processes exchange that, and up to 8 for the optimizer.

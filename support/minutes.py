@@ -71,7 +71,7 @@ def plan(
         tokens = steps * trial.batch * trial.context - len(text.val)
         return derive(args.pin(depth=trial.depth, tokens=max(1.0, tokens), **kept))
 
-    guess = derive(replace(args, depth=args.depth or 2, tokens=1e6 * (args.minutes or 0)))
+    guess = derive(replace(args, depth=args.depth or 2, tokens=2e6 * (args.minutes or 0)))
     best = timed(replace(guess, compile=False))  # compiling takes a minute for each shape
     for depth in [] if args.depth else _DEPTHS:
         usual = derive(replace(args, depth=depth)).tokens

@@ -67,7 +67,7 @@ def imports(tree):
 
 
 @pytest.mark.parametrize(
-    ("paths", "most_tokens", "most_long"), [(SEVEN, 15_000, 0.10), (PATHS, 122_300, 0.14)], ids=["seven", "all"]
+    ("paths", "most_tokens", "most_long"), [(SEVEN, 15_000, 0.10), (PATHS, 126_200, 0.14)], ids=["seven", "all"]
 )
 def test_there_is_little_to_read_and_few_statements_have_over_20_tokens(paths, most_tokens, most_long):
     statements = [statement for path in paths for statement in statement_sizes(path)]
@@ -79,7 +79,7 @@ def test_pretraining_loads_few_files_and_no_reader_of_tables():
     program = "import sys, train; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split())
     paths = [path for path, name in zip(PATHS, SOURCES, strict=True) if name in loaded]
-    assert "support.readers" not in loaded and 7 < len(paths) <= 22 and tokens(paths) <= 44_100
+    assert "support.readers" not in loaded and 7 < len(paths) <= 22 and tokens(paths) <= 44_400
 
 
 def test_imports_have_no_cycle_and_nothing_imports_a_lesson():

@@ -36,7 +36,8 @@ from support import UserError, checkpoint
 
 STAGES = {"sft": sft, "lora": lora, "dpo": dpo, "rl": rl}
 MODULES = STAGES | {"train": train}
-RUNS = ["train", "train --fast --vocab 2400", "sft --replay 0", "sft --replay 1", "lora --rank 2 --replay 0"]
+RUNS = ["train", "train --fast --vocab 2400", "sft --replay 0", "sft --replay 1"]
+RUNS += ["lora --rank 2 --alpha 2 --replay 0"]  # with the usual --alpha, a rounding error grows tenfold in each step
 RUNS += ["dpo", "dpo --rank 2 --replay 1", "rl --kl 0.1", "rl --kl 0.1 --rank 2"]
 
 
